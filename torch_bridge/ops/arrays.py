@@ -1,0 +1,145 @@
+"""Casts, broadcasts and axes as torch understands them, for the rules to share.
+
+These emit at most a primitive or two, where their `jnp` namesakes trace a nested function.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from torch_bridge.dtypes import accumulator, promoted
+from torch_bridge.errors import BridgeError
+
+Shape = Sequence[Any]  # Sizes are ints, or symbolic dimensions in an export.
+SCALARS = (bool, int, float, complex)
+
+
+def is_float(dtype: Any) -> bool:
+    """Whether `dtype` is a real floating-point type."""
+    return jnp.issubdtype(dtype, jnp.floating)
+
+
+def is_complex(dtype: Any) -> bool:
+    """Whether `dtype` is a complex type."""
+    return np.dtype(dtype).kind == "c"
+
+
+def is_exact(dtype: Any) -> bool:
+    """Whether `dtype` is an integer type or bool."""
+    return np.dtype(dtype).kind in "biu"
+
+
+def is_empty(shape: Shape) -> bool:
+    """Whether an array of this shape has no elements."""
+    return any(isinstance(size, int) and size == 0 for size in shape)
+
+
+def _constant(value: Any, dtype: np.dtype) -> np.ndarray:
+    if isinstance(value, complex) and dtype.kind not in "bc":
+        value = value.real
+    if dtype.kind not in "iu":
+        with np.errstate(over="ignore"):
+            return np.asarray(value).astype(dtype)
+    value = int(value)
+    if dtype == np.int32 and not -(2**31) <= value < 2**31 and not jax.enable_x64.value:
+        # Here int32 stands for int64. Its extremes are used as infinities, and stay extremes.
+        if abs(value) < 2**63 - 1:
+            raise BridgeError(f"{value} needs 64 bits. Call the model under jax.enable_x64().")
+        value = min(max(value, -(2**31)), 2**31 - 1)
+    return np.asarray(value % 2**64, np.uint64).astype(dtype)
+
+
+def cast(x: Any, dtype: Any) -> Any:
+    """An array, a Python scalar or a symbolic dimension as an array of `dtype`."""
+    dtype = np.dtype(dtype)
+    if isinstance(x, SCALARS):
+        return _constant(x, dtype)
+    if not hasattr(x, "dtype") or jax.export.is_symbolic_dim(x):
+        x = jnp.asarray(x)
+    if x.dtype == dtype:
+        return x
+    if dtype.kind == "b":
+        return lax.ne(x, np.zeros((), x.dtype))
+    if is_complex(x.dtype) and not is_complex(dtype):
+        x = lax.real(x)
+    if dtype.kind in "iu" and dtype.itemsize < 4 and is_float(x.dtype):
+        x = lax.convert_element_type(x, np.int32)  # XLA would saturate where torch wraps around.
+    return lax.convert_element_type(x, dtype)
+
+
+def widen(x: Any) -> Any:
+    """The array in the dtype that torch computes in."""
+    return cast(x, accumulator(x.dtype))
+
+
+def broadcast(x: Any, shape: Shape) -> Any:
+    """The array broadcast to `shape`."""
+    if x.shape == tuple(shape):
+        return x
+    return lax.broadcast_in_dim(x, shape, range(len(shape) - x.ndim, len(shape)))
+
+
+def operands(dtype: Any, *values: Any) -> list[Any]:
+    """The values in `dtype`, with ranks that the elementwise primitives of `lax` accept."""
+    arrays = [cast(value, dtype) for value in values]
+    rank = max(x.ndim for x in arrays)
+    return [broadcast(x, (1,) * (rank - x.ndim) + x.shape) if x.ndim else x for x in arrays]
+
+
+def common(left: Any, right: Any) -> list[Any]:
+    """Two values as operands of the dtype that torch promotes them to."""
+    dtype = getattr(left, "dtype", None)
+    if dtype is None or not hasattr(right, "dtype") or dtype != right.dtype:
+        dtype = promoted(left, right)
+    return operands(dtype, left, right)
+
+
+def full(shape: Shape, value: Any, dtype: Any) -> Array:
+    """An array filled with a scalar."""
+    return lax.broadcast(cast(value, dtype), shape)
+
+
+def select(mask: Any, chosen: Any, other: Any, dtype: Any) -> Array:
+    """`where`, on values that are cast to `dtype` and broadcast."""
+    arrays = cast(mask, bool), cast(chosen, dtype), cast(other, dtype)
+    shape = lax.broadcast_shapes(*(x.shape for x in arrays))
+    return lax.select(*(broadcast(x, shape) for x in arrays))
+
+
+def axis(x: Any, dim: int) -> int:
+    """The non-negative form of `dim`. As in torch, a 0-d array has an axis 0."""
+    return dim % max(x.ndim, 1)
+
+
+def axes(x: Any, dims: int | Sequence[int] | None) -> tuple[int, ...]:
+    """The sorted axes that a reduction runs over: all, if none is named."""
+    dims = [dims] if isinstance(dims, int) else dims
+    return tuple(sorted(dim % x.ndim for dim in dims) if dims and x.ndim else range(x.ndim))
+
+
+def at_least_1d(x: Any) -> Any:
+    """A 0-d array as a vector of one, which is how torch indexes, sorts and scans it."""
+    return x if x.ndim else lax.reshape(x, (1,))
+
+
+def resized(shape: Shape, dim: int, size: Any) -> tuple[Any, ...]:
+    """The shape with another size along the non-negative `dim`."""
+    return (*shape[:dim], size, *shape[dim + 1 :])
+
+
+def unreduce(x: Any, dims: Sequence[int], shape: Shape) -> Array:
+    """The result of a reduction over `dims`, broadcast back to `shape`."""
+    return lax.broadcast_in_dim(x, shape, [dim for dim in range(len(shape)) if dim not in dims])
+
+
+def extreme(dtype: Any, largest: bool) -> Any:
+    """The largest or the smallest value of `dtype`, as a Python scalar."""
+    if is_float(dtype):
+        return np.inf if largest else -np.inf
+    if np.dtype(dtype).kind == "b":
+        return largest
+    return np.iinfo(dtype).max if largest else np.iinfo(dtype).min

@@ -1,0 +1,178 @@
+"""Elementwise operators of one tensor."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from torch_bridge.dtypes import accumulator
+from torch_bridge.ops.arrays import cast, common, is_complex, is_exact, operands, select, widen
+from torch_bridge.ops.context import Context
+from torch_bridge.ops.registry import rule
+
+Unary = Callable[[Any], Any]
+
+
+def _round(x: Array) -> Array:
+    return lax.round(x, lax.RoundingMethod.TO_NEAREST_EVEN)
+
+
+def _reciprocal(x: Array) -> Array:
+    return lax.div(np.ones((), x.dtype), x)
+
+
+def _sign(x: Array) -> Array:
+    if is_exact(x.dtype):
+        return x if x.dtype == bool else lax.sign(x)
+    if is_complex(x.dtype):
+        return lax.sign(x)
+    return cast(x > 0, x.dtype) - cast(x < 0, x.dtype)  # Zero for NaN, unlike lax.sign.
+
+
+def _angle(x: Array) -> Array:
+    if is_complex(x.dtype):
+        return lax.atan2(lax.imag(x), lax.real(x))
+    return jnp.where(x < 0, math.pi, jnp.where(x != x, x, 0))
+
+
+def _exp2(x: Array) -> Array:
+    # lax.exp2 goes through exp, and so misses the exact powers of two.
+    return lax.pow(cast(2, x.dtype), x)
+
+
+def _logarithm(base: int) -> Unary:
+    def logarithm(x: Array) -> Array:
+        result = lax.log(x) * (1 / math.log(base))
+        if is_complex(x.dtype):
+            return result
+        # Whole powers have to come out whole: callers take the floor or the ceiling.
+        whole = _round(result)
+        exact = lax.pow(cast(base, x.dtype), whole) == x
+        return result + lax.stop_gradient(
+            jnp.where(exact & lax.is_finite(whole), whole - result, 0)
+        )
+
+    return logarithm
+
+
+# Computed in floating point whatever the input is, and in float32 for the narrower floats.
+_FLOATING: dict[str, Unary] = {
+    "acos": lax.acos,
+    "acosh": lax.acosh,
+    "asin": lax.asin,
+    "asinh": lax.asinh,
+    "atan": lax.atan,
+    "atanh": lax.atanh,
+    "cbrt": lax.cbrt,
+    "cos": lax.cos,
+    "cosh": lax.cosh,
+    "deg2rad": lambda x: x * (math.pi / 180),
+    "erf": lax.erf,
+    "erfc": lax.erfc,
+    "exp": lax.exp,
+    "exp2": _exp2,
+    "expm1": lax.expm1,
+    "log": lax.log,
+    "log10": _logarithm(10),
+    "log1p": lax.log1p,
+    "log2": _logarithm(2),
+    "rad2deg": lambda x: x * (180 / math.pi),
+    "reciprocal": _reciprocal,
+    "rsqrt": lax.rsqrt,
+    "sigmoid": lax.logistic,
+    "sin": lax.sin,
+    "sinh": lax.sinh,
+    "sqrt": lax.sqrt,
+    "tan": lax.tan,
+    "tanh": lax.tanh,
+}
+
+# These leave integers as they are.
+_ROUNDING: dict[str, Unary] = {
+    "ceil": lax.ceil,
+    "floor": lax.floor,
+    "round.default": _round,
+    "trunc": jnp.trunc,
+}
+
+# Computed in the input's own dtype.
+_PLAIN: dict[str, Unary] = {
+    "_conj": jnp.conj,
+    "_conj_physical": jnp.conj,
+    "_neg_view": lax.neg,
+    "abs": lambda x: x if x.dtype.kind in "bu" else lax.abs(x),
+    "angle": _angle,
+    "bitwise_not": lax.bitwise_not,
+    "conj": jnp.conj,
+    "conj_physical": jnp.conj,
+    "frac": lambda x: x - jnp.trunc(x),
+    "imag": jnp.imag,
+    "isfinite": jnp.isfinite,
+    "isinf": jnp.isinf,
+    "isnan": lambda x: lax.ne(x, x),
+    "isneginf": jnp.isneginf,
+    "isposinf": jnp.isposinf,
+    "logical_not": lambda x: lax.bitwise_not(cast(x, bool)),
+    "neg": lax.neg,
+    "real": jnp.real,
+    "sgn": _sign,
+    "sign": _sign,
+    "signbit": lambda x: x < 0 if is_exact(x.dtype) else jnp.signbit(widen(x)),
+}
+
+
+def _floating(function: Unary) -> Callable[..., Array]:
+    return lambda ctx, x: function(cast(x, accumulator(ctx.dtype)))
+
+
+def _rounding(function: Unary) -> Callable[..., Array]:
+    return lambda ctx, x: x if is_exact(x.dtype) else function(x)
+
+
+def _plain(function: Unary) -> Callable[..., Array]:
+    return lambda ctx, x: function(x)
+
+
+for _table, _lowering in ((_FLOATING, _floating), (_ROUNDING, _rounding), (_PLAIN, _plain)):
+    for _name, _function in _table.items():
+        rule(_name, f"prims::{_name}")(_lowering(_function))
+
+
+@rule("round.decimals")
+def _round_decimals(ctx: Context, x: Array, *, decimals: int) -> Array:
+    if is_exact(x.dtype):
+        return x
+    x, scale = widen(x), 10.0 ** abs(decimals)
+    return _round(x * scale) / scale if decimals >= 0 else _round(x / scale) * scale
+
+
+@rule("nan_to_num")
+def _nan_to_num(ctx: Context, x: Array, nan: Any, posinf: Any, neginf: Any) -> Array:
+    if is_exact(x.dtype):
+        return x
+    if is_complex(x.dtype):
+        parts = (_nan_to_num(ctx, part, nan, posinf, neginf) for part in (x.real, x.imag))
+        return lax.complex(*parts)
+    most = float(jnp.finfo(x.dtype).max)
+    result = select(x != x, nan or 0, x, x.dtype)
+    result = select(x == np.inf, most if posinf is None else posinf, result, x.dtype)
+    return select(x == -np.inf, -most if neginf is None else neginf, result, x.dtype)
+
+
+@rule("frexp.Tensor", "prims::frexp")
+def _frexp(ctx: Context, x: Array) -> tuple[Array, Array]:
+    return jnp.frexp(widen(x))
+
+
+@rule("complex")
+def _complex(ctx: Context, real: Array, imag: Array) -> Array:
+    return lax.complex(*common(real, imag))
+
+
+@rule("polar")
+def _polar(ctx: Context, length: Array, angle: Array) -> Array:
+    length, angle = operands(length.dtype, length, angle)
+    return lax.complex(length * lax.cos(angle), length * lax.sin(angle))
