@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from torch_bridge.dtypes import accumulator
-from torch_bridge.ops.arrays import axes, cast, is_empty, select, unreduce, widen
+from torch_bridge.ops.arrays import axes, cast, is_empty, maximum, minimum, select, unreduce, widen
 from torch_bridge.ops.context import Context
 from torch_bridge.ops.registry import rule
 
@@ -63,7 +63,7 @@ def _softplus(x: Array, beta: float = 1, threshold: float = math.inf) -> Array:
 
 
 def _hardsigmoid(x: Array) -> Array:
-    return lax.clamp(cast(0, x.dtype), _shift(x, 3), cast(6, x.dtype)) / 6
+    return minimum(maximum(_shift(x, 3), cast(0, x.dtype)), cast(6, x.dtype)) / 6
 
 
 # Computed in float32 for the narrower floats.
@@ -98,7 +98,7 @@ for _name, _function in _SMOOTH.items():
 
 @rule("relu")
 def _relu(ctx: Context, x: Array) -> Array:
-    return lax.max(x, np.zeros((), x.dtype))
+    return select(lax.le(x, np.zeros((), x.dtype)), 0, x, x.dtype)
 
 
 @rule("threshold")

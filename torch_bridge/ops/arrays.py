@@ -110,6 +110,34 @@ def select(mask: Any, chosen: Any, other: Any, dtype: Any) -> Array:
     return lax.select(*(broadcast(x, shape) for x in arrays))
 
 
+def divide(x: Any, y: Any) -> Array:
+    """`lax.div`, correctly rounded.
+
+    XLA multiplies by the reciprocal of a divisor that it sees is broadcast. Then 41 / 41 is just
+    under 1, and a floor or a cast after it is off by one. A selection hides the broadcast.
+    """
+    if not is_float(x.dtype) or (isinstance(y, np.ndarray) and np.all(np.frexp(y)[0] == 0.5)):
+        return lax.div(x, y)
+    return lax.div(x, select(lax.eq(x, x), y, x, x.dtype))
+
+
+def _prefer(beats: Any, x: Any, y: Any) -> Array:
+    wins = beats(y, x)
+    if not isinstance(y, np.ndarray) or np.isnan(y).any():
+        wins = lax.bitwise_or(wins, lax.ne(y, y))
+    return select(wins, y, x, x.dtype)
+
+
+def maximum(x: Any, y: Any) -> Array:
+    """`lax.max` that keeps NaN, which XLA on the CPU drops when it fuses one into a reduction."""
+    return _prefer(lax.gt, x, y) if is_float(x.dtype) else lax.max(x, y)
+
+
+def minimum(x: Any, y: Any) -> Array:
+    """The counterpart of `maximum`."""
+    return _prefer(lax.lt, x, y) if is_float(x.dtype) else lax.min(x, y)
+
+
 def axis(x: Any, dim: int) -> int:
     """The non-negative form of `dim`. As in torch, a 0-d array has an axis 0."""
     return dim % max(x.ndim, 1)

@@ -12,9 +12,12 @@ from torch_bridge.ops.arrays import (
     SCALARS,
     cast,
     common,
+    divide,
     is_complex,
     is_empty,
     is_exact,
+    maximum,
+    minimum,
     operands,
     select,
 )
@@ -104,7 +107,7 @@ def _div(ctx: Context, x: Any, y: Any, *, rounding_mode: str | None = None) -> A
     _check_divisor(ctx, y)
     if rounding_mode == "floor":
         return _floor_quotient(*operands(accumulator(x.dtype), x, y))
-    quotient = lax.div(x, y)
+    quotient = divide(x, y)
     return jnp.trunc(quotient) if rounding_mode and not is_exact(x.dtype) else quotient
 
 
@@ -174,8 +177,8 @@ _PLAIN: dict[str, Binary] = {
     "bitwise_or": lax.bitwise_or,
     "bitwise_right_shift": _shift_right,
     "bitwise_xor": lax.bitwise_xor,
-    "clamp_max": lax.min,
-    "clamp_min": lax.max,
+    "clamp_max": minimum,
+    "clamp_min": maximum,
     "copysign": jnp.copysign,
     "fmax": jnp.fmax,
     "fmin": jnp.fmin,
@@ -185,8 +188,8 @@ _PLAIN: dict[str, Binary] = {
     "logical_and": lax.bitwise_and,
     "logical_or": lax.bitwise_or,
     "logical_xor": lax.bitwise_xor,
-    "maximum": lax.max,
-    "minimum": lax.min,
+    "maximum": maximum,
+    "minimum": minimum,
     "nextafter": lax.nextafter,
     "shift_left": lax.shift_left,
     "shift_right_arithmetic": _shift_right,
@@ -196,8 +199,6 @@ _PLAIN: dict[str, Binary] = {
 _WIDE: dict[str, Binary] = {
     "atan2": lax.atan2,
     "hypot": jnp.hypot,
-    "logaddexp": jnp.logaddexp,
-    "logaddexp2": jnp.logaddexp2,
     "xlogy": _xlogy,
 }
 
@@ -228,6 +229,15 @@ for _table, _lowering in ((_PLAIN, _plain), (_WIDE, _widened), (_COMPARISONS, _c
         rule(_name, f"prims::{_name}")(_lowering(_function))
 
 
+def _real(*tensors: Any) -> bool:
+    """JAX and torch choose different branches of the complex logarithm."""
+    return not any(x.is_complex() for x in tensors)
+
+
+rule("logaddexp", supports=_real)(_widened(jnp.logaddexp))
+rule("logaddexp2", supports=_real)(_widened(jnp.logaddexp2))
+
+
 @rule("where.self", "prims::where")
 def _where(ctx: Context, mask: Array, chosen: Any, other: Any) -> Array:
     return select(mask, chosen, other, ctx.dtype)
@@ -241,8 +251,8 @@ def _masked_fill(ctx: Context, x: Array, mask: Array, value: Any) -> Array:
 @rule("clamp", "hardtanh")
 def _clamp(ctx: Context, x: Array, low: Any, high: Any) -> Array:
     if low is not None:
-        x = lax.max(*operands(ctx.dtype, x, low))
-    return x if high is None else lax.min(*operands(ctx.dtype, x, high))
+        x = maximum(*operands(ctx.dtype, x, low))
+    return x if high is None else minimum(*operands(ctx.dtype, x, high))
 
 
 @rule("lerp")

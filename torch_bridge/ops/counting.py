@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from torch_bridge.ops.arrays import at_least_1d, axis, cast, full, is_empty, select, widen
+from torch_bridge.ops.arrays import at_least_1d, axis, cast, divide, full, is_empty, select
 from torch_bridge.ops.context import Context
 from torch_bridge.ops.indexing import read
 from torch_bridge.ops.registry import rule
@@ -101,9 +101,9 @@ def _repeat_interleave(ctx: Context, repeats: Array, *, output_size: Any) -> Arr
     return lax.cumsum(full(ctx.shape, 0, np.int32).at[lax.cumsum(repeats)].add(1, mode="drop"))
 
 
-@rule("histc")
+@rule("histc", supports=lambda x, *bins: x.dtype.itemsize >= 4)  # torch bins halves in half.
 def _histc(ctx: Context, x: Array, bins: int, low: Any, high: Any) -> Array:
-    counts, x = full(ctx.shape, 0, np.int32), widen(jnp.ravel(cast(x, ctx.dtype)))
+    counts, x = full(ctx.shape, 0, np.int32), jnp.ravel(x)
     if is_empty(x.shape):
         return counts
     if low == high:
@@ -111,5 +111,5 @@ def _histc(ctx: Context, x: Array, bins: int, low: Any, high: Any) -> Array:
         ctx.check(jnp.isfinite(low) & jnp.isfinite(high), "the range of histc is not finite")
         low, high = low - (low == high), high + (low == high)
     low, high = cast(low, x.dtype), cast(high, x.dtype)
-    index = jnp.minimum(cast((x - low) * bins / (high - low), np.int32), bins - 1)
+    index = jnp.minimum(cast(divide((x - low) * bins, high - low), np.int32), bins - 1)
     return counts.at[jnp.where((x >= low) & (x <= high), index, bins)].add(1, mode="drop")

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from torch_bridge.dtypes import accumulator, jax_dtype, torch_dtype
-from torch_bridge.ops.arrays import broadcast, cast, full, is_complex, is_exact, select
+from torch_bridge.ops.arrays import broadcast, cast, divide, full, is_complex, is_exact, select
 from torch_bridge.ops.context import Context
 from torch_bridge.ops.registry import rule
 
@@ -90,7 +90,7 @@ def _spaced(start: Any, end: Any, steps: int, dtype: np.dtype) -> Array:
     start, end = cast(start, dtype), cast(end, dtype)
     if steps <= 1:
         return full((steps,), start, dtype)
-    step = (end - start) / cast(steps - 1, dtype)
+    step = divide(end - start, cast(steps - 1, dtype))
     index = lax.iota(np.int32, steps)
     rising, falling = start + step * cast(index, dtype), end - step * cast(steps - 1 - index, dtype)
     return lax.select(index < steps // 2, rising, falling)

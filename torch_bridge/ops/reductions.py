@@ -14,9 +14,11 @@ from torch_bridge.ops.arrays import (
     axes,
     axis,
     cast,
+    divide,
     full,
     is_complex,
     is_empty,
+    is_float,
     select,
     unreduce,
     widen,
@@ -41,15 +43,22 @@ def _prod(x: Array, dims: tuple[int, ...]) -> Array:
 
 
 def _mean(x: Array, dims: tuple[int, ...]) -> Array:
-    return lax.div(lax.reduce_sum(x, dims), cast(_count(x, dims), x.dtype))
+    return divide(lax.reduce_sum(x, dims), cast(_count(x, dims), x.dtype))
+
+
+def _keeping_nan(result: Array, x: Array, dims: tuple[int, ...]) -> Array:
+    """XLA's kernels for large maxima and minima on the CPU skip NaN."""
+    if not is_float(x.dtype):
+        return result
+    return select(lax.reduce_or(lax.ne(x, x), dims), np.nan, result, x.dtype)
 
 
 def _max(x: Array, dims: tuple[int, ...]) -> Array:
-    return lax.reduce_or(x, dims) if x.dtype == bool else lax.reduce_max(x, dims)
+    return _keeping_nan((lax.reduce_or if x.dtype == bool else lax.reduce_max)(x, dims), x, dims)
 
 
 def _min(x: Array, dims: tuple[int, ...]) -> Array:
-    return lax.reduce_and(x, dims) if x.dtype == bool else lax.reduce_min(x, dims)
+    return _keeping_nan((lax.reduce_and if x.dtype == bool else lax.reduce_min)(x, dims), x, dims)
 
 
 def _logsumexp(x: Array, dims: tuple[int, ...]) -> Array:
@@ -168,7 +177,7 @@ def _norm(
     elif order == 1:
         norm = lax.reduce_sum(lax.abs(size), over)
     elif abs(order) == math.inf:
-        norm = (jnp.max if order > 0 else jnp.min)(abs(size), over, initial=max(-order, 0))
+        norm = (_max if order > 0 else _min)(lax.abs(size), over)
     else:
         norm = lax.reduce_sum(lax.abs(size) ** float(order), over) ** (1 / order)
     return lax.reshape(norm, ctx.shape)
@@ -184,7 +193,9 @@ def _scan(function: Callable[..., Array]) -> Callable[..., Array]:
 
 rule("cumsum.default")(_scan(lax.cumsum))
 rule("cumprod.default")(_scan(lax.cumprod))
-rule("logcumsumexp.default", "_logcumsumexp")(_scan(lax.cumlogsumexp))
+rule("logcumsumexp.default", "_logcumsumexp", supports=lambda x, dim: not x.is_complex())(
+    _scan(lax.cumlogsumexp)
+)
 
 
 def _running(function: Callable[..., Array]) -> Callable[..., Any]:

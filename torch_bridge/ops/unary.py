@@ -9,7 +9,16 @@ import numpy as np
 from jax import Array, lax
 
 from torch_bridge.dtypes import accumulator
-from torch_bridge.ops.arrays import cast, common, is_complex, is_exact, operands, select, widen
+from torch_bridge.ops.arrays import (
+    cast,
+    common,
+    divide,
+    is_complex,
+    is_exact,
+    operands,
+    select,
+    widen,
+)
 from torch_bridge.ops.context import Context
 from torch_bridge.ops.registry import rule
 
@@ -145,8 +154,8 @@ for _table, _lowering in ((_FLOATING, _floating), (_ROUNDING, _rounding), (_PLAI
 def _round_decimals(ctx: Context, x: Array, *, decimals: int) -> Array:
     if is_exact(x.dtype):
         return x
-    x, scale = widen(x), 10.0 ** abs(decimals)
-    return _round(x * scale) / scale if decimals >= 0 else _round(x / scale) * scale
+    x, scale = operands(accumulator(x.dtype), x, 10.0 ** abs(decimals))
+    return divide(_round(x * scale), scale) if decimals >= 0 else _round(divide(x, scale)) * scale
 
 
 @rule("nan_to_num")
