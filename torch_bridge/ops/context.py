@@ -31,6 +31,12 @@ class Condition:
     error: type[BridgeError] | None  # None marks a guess of the capture, not a fault of the caller.
     expected: Any = None
 
+    def failure(self, observed: float) -> BridgeError:
+        """The error to raise when it does not hold."""
+        shown = int(observed) if float(observed).is_integer() else observed
+        message = self.message.replace("{}", str(shown))
+        return (self.error or BridgeError)(f"{message}, at {self.where}")
+
 
 @dataclasses.dataclass
 class Context:

@@ -1,0 +1,90 @@
+"""Extends a captured forward pass by the backward pass that PyTorch's autograd runs for it."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch.autograd.graph import _engine_run_backward
+
+from torch_bridge.capture.tracer import Tracer
+from torch_bridge.errors import Untraceable
+
+COTANGENT = "cotangent"
+
+
+@dataclasses.dataclass
+class Backward:
+    """Forward and backward in one graph, with a (COTANGENT, output) input for each of `outputs`."""
+
+    graph: fx.Graph
+    forward: list[fx.Node]  # The forward graph's outputs, as nodes of this one.
+    boundary: fx.Node  # The first node that is not part of the forward pass.
+    outputs: list[int]  # The forward outputs that require a gradient.
+    devices: list[torch.device]  # Theirs.
+    gradients: dict[int, fx.Node]  # By the number of the input.
+    inputs: list[int]  # The inputs that require a gradient.
+    error: Exception | None = None  # What eager PyTorch would raise in backward().
+
+
+def _leaves_under(roots: list[Any], first: int) -> list[Any]:
+    seen, pending, leaves = set(roots), list(set(roots)), []
+    while pending:
+        node = pending.pop()
+        if hasattr(node, "variable"):
+            leaves.append(node)
+        elif node._sequence_nr() < first:
+            raise Untraceable("an autograd.Function takes a tensor computed before the call")
+        following = {edge for edge, _ in node.next_functions if edge is not None} - seen
+        seen |= following
+        pending += following
+    return leaves
+
+
+def record(tracer: Tracer, outputs: dict[int, torch.Tensor], first: int) -> dict[int, fx.Node]:
+    """Run autograd from the outputs, by position. `first` numbers the call's first autograd node."""
+    recorder, inputs = tracer.recorder, tracer.inputs
+    cotangents = []
+    for position, output in outputs.items():
+        blank = recorder.blank(output.shape, None, output.dtype, output.device)
+        cotangents.append(recorder.bind(blank, recorder.placeholder((COTANGENT, position), blank)))
+    found: list[tuple[torch.Tensor, torch.Tensor]] = []
+    hooks = [_divert(node, found) for node in _real_leaves(tracer, list(outputs.values()), first)]
+    try:
+        with torch.autograd.set_multithreading_enabled(False), torch._C._DisableAutocast():
+            # The public entry would hide the interceptor from recomputed, checkpointed code.
+            _engine_run_backward(
+                tuple(outputs.values()), tuple(cotangents), False, False, (),
+                allow_unreachable=True, accumulate_grad=True,
+            )  # fmt: skip
+    finally:
+        for hook in hooks:
+            hook.remove()
+    gradients = {number: leaf.grad for number, leaf in inputs.leaves.items()}
+    for real, gradient in found:
+        number = inputs.number(real)
+        assert number is not None
+        earlier = gradients.get(number)
+        gradients[number] = gradient if earlier is None else earlier + gradient
+    return {n: recorder.node(grad) for n, grad in gradients.items() if grad is not None}
+
+
+def _real_leaves(tracer: Tracer, outputs: Sequence[torch.Tensor], first: int) -> set[Any]:
+    """`Function.apply` is no torch function, so parameters reach it without their stand-ins."""
+    roots = [output.grad_fn for output in outputs if output.grad_fn is not None]
+    leaves = _leaves_under(roots, first)
+    return {leaf for leaf in leaves if not tracer.inputs.is_traced(leaf.variable)}
+
+
+def _divert(accumulator: Any, found: list[Any]) -> Any:
+    with torch._C.DisableTorchFunction():
+        if accumulator.variable._backward_hooks:
+            raise Untraceable("an autograd.Function takes a parameter that has a gradient hook")
+
+    def take(gradients: tuple[Any, ...]) -> tuple[None]:
+        if gradients[0] is not None:
+            found.append((accumulator.variable, gradients[0]))
+        return (None,)
+
+    return accumulator.register_prehook(take)

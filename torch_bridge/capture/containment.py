@@ -1,0 +1,83 @@
+"""Keeps a capture from leaving a mark: on random generators, or as tensors without data."""
+
+import contextlib
+import gc
+import random
+import secrets
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from torch_bridge.capture.recorder import Recorder, alias_of
+from torch_bridge.errors import BridgeError, Untraceable
+from torch_bridge.signature.surroundings import Surroundings, hidden_state
+
+
+@contextlib.contextmanager
+def generators_restored() -> Iterator[torch.Tensor]:
+    """Yields the state of torch's generator. Refuses code that uses any other, or sets the seed."""
+    generator = torch.default_generator
+    state, python, numpy = generator.get_state(), random.getstate(), np.random.get_state()
+    before = hidden_state(np.random.mtrand._rand)
+    mark = secrets.randbits(62)
+    generator.manual_seed(mark)
+    try:
+        yield state
+    finally:
+        seeded = generator.initial_seed() != mark
+        drawn = random.getstate() != python or hidden_state(np.random.mtrand._rand) != before
+        generator.set_state(state)
+        if drawn:
+            random.setstate(python)
+            np.random.set_state(numpy)
+    if seeded:
+        raise Untraceable("the call sets torch's seed")
+    if drawn:
+        raise Untraceable("the call draws from Python's or NumPy's generator; use torch.rand")
+
+
+def require_hidden_state_unchanged(surroundings: Surroundings) -> None:
+    """Refuse a call that advanced an iterator or the like, which we can neither undo nor repeat."""
+    for value, state in surroundings.hidden:
+        if hidden_state(value) != state:
+            raise BridgeError(
+                f"the call changes a {type(value).__name__}, which a compiled program cannot do "
+                "on each call. Keep that state in a buffer, or change it outside the model"
+            )
+
+
+def mend_escaped_tensors(recorder: Recorder) -> None:
+    """Give data to traced tensors that the model's code put where the surroundings do not reach.
+
+    That is harmless if they are the same on every call, as in a cache of position tables.
+    """
+    for generation in (0, 2):
+        if not any(reference() is not None for reference in recorder.made):
+            return
+        gc.collect(generation)
+    alive = [tensor for reference in recorder.made if (tensor := reference()) is not None]
+    holders = [
+        holder
+        for holder in gc.get_referrers(*alive)
+        if holder is not alive and not isinstance(holder, (types.FrameType, tuple))
+    ]
+    held = {id(member) for member in gc.get_referents(*holders)}
+    recorder.made.clear()
+    varying = [tensor for tensor in alive if id(tensor) in held and not _mend(recorder, tensor)]
+    if varying:
+        where = alias_of(varying[0]).node.meta.get("where", "the start of the call")
+        raise BridgeError(
+            f"the call stores the tensor from {where} in a place that torch_bridge cannot follow. "
+            "Return it, or keep it in an attribute, a list or a dict that the model holds"
+        )
+
+
+def _mend(recorder: Recorder, tensor: Any) -> bool:
+    node = recorder.node(tensor)
+    if node.meta["varies"]:
+        return False
+    torch.utils.swap_tensors(tensor, recorder.evaluate(node, "").clone())
+    return True

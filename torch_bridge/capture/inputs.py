@@ -1,0 +1,114 @@
+"""Stand-ins for the real tensors that a call touches. The module itself is never changed."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.utils._python_dispatch import _disable_current_modes
+
+from torch_bridge.capture.aliases import Alias, Cell
+from torch_bridge.capture.recorder import Recorder
+from torch_bridge.dtypes import exact_dtype
+from torch_bridge.signature.arguments import require_plain
+from torch_bridge.signature.surroundings import Surroundings
+
+
+class Form(NamedTuple):
+    """How an input looks to the model. Strides of None mean contiguous."""
+
+    shape: tuple[Any, ...]
+    dtype: torch.dtype
+    requires_grad: bool = False
+    strides: tuple[Any, ...] | None = None
+    device: torch.device = torch.device("cpu")
+    offset: int = 0
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "Form":
+        """The form that a real tensor has."""
+        layout = tensor.stride(), tensor.device, int(tensor.storage_offset())
+        return cls(tuple(tensor.shape), tensor.dtype, tensor.requires_grad, *layout)
+
+
+class Inputs:
+    """Numbers a call's tensors: its arguments, those of its surroundings, then strays met later."""
+
+    def __init__(
+        self,
+        recorder: Recorder,
+        arguments: Sequence[Form],
+        surroundings: Surroundings,
+        forms: Mapping[int, Form],
+    ) -> None:
+        self._recorder, self._forms = recorder, forms
+        self._offset = len(arguments)
+        self._first_alias = surroundings.first_alias
+        self.real: list[Any] = [None] * len(arguments) + surroundings.tensors
+        self.first_stray = len(self.real)
+        self._numbers = {id(tensor): number for number, tensor in enumerate(self.real)}
+        self.forms: dict[int, Form] = {}
+        self.cells: dict[int, Cell] = {}
+        self.placeholders: dict[int, fx.Node] = {}
+        self.leaves: dict[int, torch.Tensor] = {}  # Where autograd leaves each input's gradient.
+        self.stand_ins: dict[int, torch.Tensor] = {}
+        self._stands_for: dict[int, int] = {}
+        self.arguments = [self._make(number, form) for number, form in enumerate(arguments)]
+
+    @staticmethod
+    def is_traced(tensor: torch.Tensor) -> bool:
+        """Whether a tensor has no data."""
+        return type(tensor) is FakeTensor
+
+    def stand_in(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The traced tensor to use in the place of this one."""
+        if type(tensor) is FakeTensor:
+            return tensor
+        number = self._numbers.get(id(tensor))
+        if number in self.stand_ins:
+            return self.stand_ins[number]
+        with torch._C.DisableTorchFunction(), _disable_current_modes():
+            require_plain(tensor)
+            if number is None:
+                number = self._numbers[id(tensor)] = len(self.real)
+                self.real.append(tensor)
+            return self._make(number, self._forms.get(id(tensor)) or Form.of(tensor))
+
+    def number(self, tensor: torch.Tensor) -> int | None:
+        """Which input a real tensor or a stand-in is; None for a computed tensor."""
+        return self._stands_for.get(id(self.stand_in(tensor)))
+
+    def original(self, value: Any) -> Any:
+        """The real tensor behind a stand-in for state; anything else as it is."""
+        number = self._stands_for.get(id(value), -1)
+        return self.real[number] if number >= self._offset else value
+
+    def source(self, number: int) -> int:
+        """The first input that is the same elements of the same memory as this one."""
+        if self._offset <= number < self.first_stray:
+            return self._offset + self._first_alias[number - self._offset]
+        return number
+
+    def _make(self, number: int, form: Form) -> torch.Tensor:
+        recorder = self._recorder
+        exact_dtype(form.dtype)
+        tensor = recorder.blank(form.shape, form.strides, form.dtype, form.device)
+        source = self.source(number)
+        if source not in self.cells:
+            node = self.placeholders[source] = recorder.placeholder(source, tensor)
+            self.cells[source] = Cell(node, tensor.stride(), source)
+            self.forms[source] = form
+        cell = self.cells[source]
+        stand_in = tensor
+        if form.requires_grad:
+            self.leaves[number] = tensor.requires_grad_()
+            if number < self._offset:  # An argument need not be a leaf, so it may be written to.
+                with _disable_current_modes(), torch.enable_grad():
+                    stand_in = tensor.clone()
+        for traced in (tensor, stand_in):
+            recorder.attach(traced, Alias(cell, (), cell.node, len(cell.regions)))
+        self.forms[number] = form
+        self.stand_ins[number] = stand_in
+        self._stands_for[id(stand_in)] = number
+        return stand_in

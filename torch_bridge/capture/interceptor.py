@@ -1,0 +1,118 @@
+"""Sees calls of torch's Python interface, to swap in stand-ins and catch what skips the dispatcher."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from torch_bridge.capture import control_flow, whole
+from torch_bridge.capture.recorder import alias_of
+from torch_bridge.capture.schemas import map_tensors, tensors_in
+from torch_bridge.capture.tracer import Tracer
+from torch_bridge.capture.values import really
+from torch_bridge.errors import Untraceable
+
+_Tensor: Any = Tensor
+_REFUSED = {
+    Tensor.numpy: "converts a tensor to NumPy",
+    Tensor.__array__: "converts a tensor to NumPy",
+    Tensor.__dlpack__: "hands a tensor to another library",
+    Tensor.data_ptr: "reads the address of a tensor",
+    Tensor.untyped_storage: "reads the storage of a tensor",
+    Tensor.__repr__: "prints a tensor",
+    Tensor.retain_grad: "keeps the gradient of an intermediate tensor",
+}
+_REFUSED_IN_FORWARD = {
+    Tensor.backward: "calls backward()",
+    torch.autograd.backward: "calls backward()",
+    _Tensor.grad.__get__: "reads .grad",
+    _Tensor.grad.__set__: "sets .grad",
+}
+_FROM_DATA = {torch.tensor: 0, torch.as_tensor: 0, torch.asarray: 0, Tensor.new_tensor: 1}
+
+
+class Interceptor(TorchFunctionMode):
+    """The model's code keeps its real tensors; every torch function gets their stand-ins."""
+
+    def __init__(self, tracer: Tracer) -> None:
+        super().__init__()
+        self.tracer = tracer
+        self.in_backward = False
+        self.refusal: Untraceable | None = None  # Kept, in case the model's code swallows it.
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        inputs = self.tracer.inputs
+        try:
+            args = map_tensors(inputs.stand_in, args)
+            kwargs = map_tensors(inputs.stand_in, kwargs) if kwargs else {}
+            handler = _HANDLERS.get(func)
+            result = handler(self, func, args, kwargs) if handler else func(*args, **kwargs)
+        except Untraceable as error:
+            self.refusal = self.refusal or Untraceable(*error.args)
+            raise
+        return inputs.original(result)
+
+    def _refuse(self, func: Any, args: Any, kwargs: Any) -> Any:
+        if self.in_backward and func in _REFUSED_IN_FORWARD:
+            return func(*args, **kwargs)
+        action = _REFUSED.get(func) or _REFUSED_IN_FORWARD[func]
+        raise Untraceable(f"the code at {self.tracer.recorder.origin()['where']} {action}")
+
+    def _whole(self, func: Any, args: Any, kwargs: Any) -> Any:
+        return whole.call(self.tracer, func, args, kwargs)
+
+    def _on_value(self, func: Any, args: Any, kwargs: Any) -> Any:
+        recorder = self.tracer.recorder
+        recorder.here = recorder.origin()
+        value = recorder.read_value(args[0])
+        with really():
+            return func(value, *args[1:], **kwargs)
+
+    def _numpy(self, func: Any, args: Any, kwargs: Any) -> Any:
+        varies = self.tracer.recorder.node(args[0]).meta["varies"]
+        exact = not (args[0].is_floating_point() or args[0].is_complex())
+        if varies and not exact:
+            return self._refuse(func, args, kwargs)
+        array = self._on_value(func, args, kwargs).copy()
+        array.flags.writeable = False  # A write would have to reach the tensor.
+        return array
+
+    def _from_data(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """`torch.tensor([a, b])` reads the memory of a and b directly."""
+        position = _FROM_DATA[func]
+        data = args[position] if len(args) > position else kwargs.get("data")
+        if isinstance(data, Tensor) or not tensors_in(data):
+            return func(*args, **kwargs)
+
+        def stack(item: Any) -> Tensor:
+            if isinstance(item, (list, tuple)):
+                return torch.stack([stack(part) for part in item])
+            return item.detach().reshape(()) if isinstance(item, Tensor) else torch.tensor(item)
+
+        dtype = kwargs.get("dtype") or (args[0].dtype if position else None)
+        return stack(data).to(dtype=dtype).requires_grad_(kwargs.get("requires_grad", False))
+
+    def _set_data(self, func: Any, args: Any, kwargs: Any) -> None:
+        tensor, value = args
+        if (tensor.shape, tensor.dtype) != (value.shape, value.dtype):
+            where = self.tracer.recorder.origin()["where"]
+            raise Untraceable(f"the code at {where} sets .data to another shape or dtype")
+        self.tracer.recorder.attach(tensor, dataclasses.replace(alias_of(value)))
+
+    def _deep_copy(self, func: Any, args: Any, kwargs: Any) -> Tensor:
+        return args[0].detach().clone().requires_grad_(args[0].requires_grad)
+
+
+_HANDLERS: dict[Any, Callable[..., Any]] = {
+    **dict.fromkeys([*_REFUSED, *_REFUSED_IN_FORWARD], Interceptor._refuse),
+    **dict.fromkeys(whole.FUNCTIONS, Interceptor._whole),
+    **dict.fromkeys(control_flow.FUNCTIONS, control_flow.call),
+    **dict.fromkeys(_FROM_DATA, Interceptor._from_data),
+    **dict.fromkeys([Tensor.tolist, Tensor.__format__], Interceptor._on_value),
+    **dict.fromkeys([Tensor.numpy, Tensor.__array__], Interceptor._numpy),
+    _Tensor.data.__set__: Interceptor._set_data,
+    Tensor.__deepcopy__: Interceptor._deep_copy,
+}

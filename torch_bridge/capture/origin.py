@@ -1,0 +1,33 @@
+"""Finds the user's source line, and the running module, for an operator being recorded."""
+
+import os
+import sys
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_LAYERS = os.path.join(_TORCH, "nn", "modules") + os.sep
+_INTERNAL = (_TORCH, os.path.dirname(os.path.dirname(__file__)) + os.sep, "<frozen")
+_MODULE_CALL = torch.nn.Module._call_impl.__code__
+
+
+def origin(outermost: CodeType, module_names: dict[int, str]) -> dict[str, Any]:
+    """The "where" and "scope" of a node, from the frames inside a call of `outermost`."""
+    frame: FrameType | None = sys._getframe(1)
+    user = layer = scope = None
+    while frame is not None and frame.f_code is not outermost and (user is None or scope is None):
+        code = frame.f_code
+        if code is _MODULE_CALL:
+            if scope is None:
+                scope = module_names.get(id(frame.f_locals["self"]))
+        elif user is None:
+            if not code.co_filename.startswith(_INTERNAL):
+                user = frame
+            elif layer is None and code.co_filename.startswith(_LAYERS):
+                layer = frame
+        frame = frame.f_back
+    found = user or layer
+    where = f"{found.f_code.co_filename}:{found.f_lineno}" if found else "the backward pass"
+    return {"where": where, "scope": scope or ""}

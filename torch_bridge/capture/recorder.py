@@ -1,0 +1,127 @@
+"""The graph under construction, and the data-free tensors that stand for its nodes."""
+
+import operator
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.utils._python_dispatch import _disable_current_modes
+
+from torch_bridge.capture import aliases
+from torch_bridge.capture.aliases import Alias, Cell
+from torch_bridge.capture.schemas import map_tensors
+from torch_bridge.capture.values import Evaluator
+from torch_bridge.errors import Untraceable
+from torch_bridge.graph import add_input, add_node, expect, spec_of
+
+_ALIAS = "_torch_bridge_alias"
+
+
+def alias_of(tensor: torch.Tensor) -> Alias:
+    """Where a traced tensor's value is."""
+    alias = vars(tensor).get(_ALIAS)
+    if alias is None:
+        raise Untraceable("the model uses a tensor without data that this capture did not make")
+    return alias
+
+
+class Recorder:
+    """Appends nodes, and keeps the correspondence between tensors and nodes."""
+
+    def __init__(
+        self, evaluate: Evaluator, origin: Callable[[], dict[str, Any]], shape_env: Any = None
+    ) -> None:
+        self.graph = fx.Graph()
+        self.fake_mode = FakeTensorMode(
+            allow_fallback_kernels=False, allow_non_fake_inputs=True, shape_env=shape_env
+        )
+        self.evaluate = evaluate
+        self.origin = origin
+        self.here: dict[str, Any] = {}  # The origin of the operator being recorded.
+        self.guesses: list[str] = []  # The lines that read a value which can change.
+        self.made: list[weakref.ref[torch.Tensor]] = []
+        self._streams: dict[int, int] = {}
+
+    def emit(self, target: Any, args: Any, kwargs: Any, spec: Any, **meta: Any) -> fx.Node:
+        """Append a node. It "varies" if it can differ between calls."""
+        node = add_node(self.graph, target, args, kwargs, spec=spec, **self.here, **meta)
+        varying = any(given.meta["varies"] for given in node.all_input_nodes)
+        node.meta["varies"] = varying or "stream" in meta
+        return node
+
+    def placeholder(self, source: Any, like: torch.Tensor) -> fx.Node:
+        """Append an input."""
+        node = add_input(self.graph, source, spec_of(like))
+        node.meta["varies"] = True
+        return node
+
+    def blank(self, shape: Any, strides: Any, dtype: torch.dtype, device: Any) -> torch.Tensor:
+        """A tensor without data, not yet bound to a node."""
+        with _disable_current_modes(), torch._C.DisableTorchFunction():
+            if strides is None:
+                layout = torch.empty(shape, dtype=dtype, device="meta")
+            else:
+                layout = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+            device = torch.device("cpu") if device.type == "meta" else device
+            return FakeTensor(self.fake_mode, layout, device)
+
+    def blank_like(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A blank with a tensor's shape, strides, dtype and device."""
+        return self.blank(tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
+
+    def attach(self, tensor: torch.Tensor, alias: Alias) -> None:
+        """Say where a tensor's value is."""
+        if _ALIAS not in vars(tensor):
+            self.made.append(weakref.ref(tensor))
+        vars(tensor)[_ALIAS] = alias
+
+    def bind(self, result: Any, node: fx.Node) -> Any:
+        """Make the tensors of an operator's result stand for `node`, each in memory of its own."""
+        if isinstance(result, torch.Tensor):
+            if _ALIAS in vars(result):  # A shape function may hand back one of its arguments.
+                result = self.blank_like(result)
+            self.attach(result, Alias(Cell(node, result.stride()), (), node, 0))
+        elif isinstance(result, (list, tuple)):
+            parts = [
+                self.bind(part, self.emit(operator.getitem, (node, item), {}, spec_of(part)))
+                if part is not None
+                else None
+                for item, part in enumerate(result)
+            ]
+            return parts if isinstance(result, list) else tuple(parts)
+        return result
+
+    def node(self, tensor: torch.Tensor) -> fx.Node:
+        """The node of a traced tensor's present value."""
+        alias = alias_of(tensor)
+        if alias.cell.node.graph is not self.graph:
+            raise Untraceable("the model uses a tensor that was left over from another capture")
+        return aliases.read(self, alias)
+
+    def nodes(self, value: Any) -> Any:
+        """A nest of arguments with nodes in the place of tensors."""
+        return map_tensors(self.node, value)
+
+    def read_value(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A traced tensor's real value. The graph is guarded to run only while it has that value."""
+        node = self.node(tensor)
+        value = self.evaluate(node, self.here["where"])
+        if node.meta["varies"]:
+            with _disable_current_modes():
+                value = value.clone()
+            self.emit(expect, (node, value), {}, None, guess=True)
+            self.guesses.append(self.here["where"])
+        return value
+
+    def stream(self) -> int:
+        """The random stream of a new node.
+
+        It follows torch's generator, so that code which rewinds the generator to draw the same
+        numbers again, as activation checkpointing does, gets the same stream again.
+        """
+        with _disable_current_modes():
+            position = int(torch.randint(2**62, (), device="cpu"))
+        return self._streams.setdefault(position, len(self._streams))

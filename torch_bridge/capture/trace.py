@@ -1,0 +1,189 @@
+"""The entry to capture: one call in, one Trace out."""
+
+import contextvars
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import fx
+
+from torch_bridge.capture import backward, containment
+from torch_bridge.capture.backward import Backward
+from torch_bridge.capture.inputs import Form, Inputs
+from torch_bridge.capture.interceptor import Interceptor
+from torch_bridge.capture.origin import origin
+from torch_bridge.capture.recorder import Recorder
+from torch_bridge.capture.results import Outputs, Result, Write
+from torch_bridge.capture.tracer import Tracer
+from torch_bridge.capture.values import Evaluator, really
+from torch_bridge.errors import BridgeError, Untraceable
+from torch_bridge.graph import extract, has_condition
+from torch_bridge.signature.arguments import Arguments
+from torch_bridge.signature.effects import Effect, Snapshot
+from torch_bridge.signature.objects import MISSING
+from torch_bridge.signature.surroundings import Surroundings
+from torch_bridge.signature.template import Flattener, Template
+
+_active = contextvars.ContextVar("capturing", default=False)
+is_capturing = _active.get
+
+
+def draw_seed(generator: torch.Generator | None = None) -> np.ndarray:
+    """Two uint32 words from torch's generator."""
+    with really():
+        words = torch.randint(2**32, (2,), generator=generator, device="cpu").tolist()
+    return np.array(words, np.uint32)
+
+
+@dataclasses.dataclass
+class Request:
+    """What to capture. Inputs are numbered: the arguments' tensors, then the surroundings'."""
+
+    function: Callable[..., Any]
+    arguments: Arguments
+    argument_forms: Sequence[Form]
+    surroundings: Surroundings
+    model: torch.nn.Module | None = None  # Its submodules' names label the nodes.
+    forms: Mapping[int, Form] = dataclasses.field(default_factory=dict)  # By id of a real tensor.
+    # The present value of an argument or a tensor. Without it, code cannot read values.
+    value_of: Callable[[Any], torch.Tensor] | None = None
+    seed: np.ndarray | None = None  # If the call has drawn one already.
+    shape_env: Any = None  # If forms have symbolic sizes.
+
+
+@dataclasses.dataclass
+class Trace:
+    """A captured call. A placeholder's source is the number of an input."""
+
+    graph: fx.Graph
+    template: Template  # Of the returned value, over `results`.
+    results: list[Result]
+    code: list[Any]  # The functions and modules that templates mention.
+    # Values are templates. Objects are numbered: the arguments', then the surroundings'.
+    effects: list[Effect]
+    writes: list[Write]
+    strays: list[torch.Tensor]  # Inputs that the surroundings do not reach, numbered after theirs.
+    guesses: list[str]  # The lines whose values the graph is specialised to.
+    reads_storage: bool
+    backward: Backward | None
+
+
+class ModelError(Exception):
+    """The model's own code, or an operator at `where`, raised the `__cause__` during capture."""
+
+    def __init__(self, where: str | None) -> None:
+        super().__init__(where)
+        self.where = where
+
+
+def capture(request: Request) -> Trace:
+    """Trace a call, with its backward pass if grad mode is on. Python objects end as they began."""
+    names = {}
+    if request.model is not None:
+        names = {id(module): name for name, module in request.model.named_modules()}
+    real: list[Any] = []
+    with containment.generators_restored() as state:
+
+        def seed() -> np.ndarray:
+            following = torch.Generator().set_state(state)
+            return draw_seed(following) if request.seed is None else request.seed
+
+        def value_of(number: int) -> torch.Tensor:
+            assert request.value_of is not None
+            given = request.arguments.tensors
+            return request.value_of(given[number] if number < len(given) else real[0][number])
+
+        evaluate = Evaluator(value_of if request.value_of else None, seed)
+        here = functools.partial(origin, _record.__code__, names)
+        recorder = Recorder(evaluate, here, request.shape_env)
+        token = _active.set(True)
+        grad = torch.is_grad_enabled()
+        try:
+            with torch.inference_mode(False), torch.set_grad_enabled(grad):
+                trace = _record(request, recorder, real)
+        finally:
+            _active.reset(token)
+            torch.clear_autocast_cache()
+    containment.mend_escaped_tensors(recorder)
+    containment.require_hidden_state_unchanged(request.surroundings)
+    return trace
+
+
+def _record(request: Request, recorder: Recorder, real: list[Any]) -> Trace:
+    surroundings = request.surroundings
+    first_autograd_node = torch._C._autograd._get_sequence_nr()
+    inputs = Inputs(recorder, request.argument_forms, surroundings, request.forms)
+    real.append(inputs.real)
+    tracer = Tracer(recorder, inputs)
+    interceptor = Interceptor(tracer)
+    args, kwargs, objects = request.arguments.rebuild(inputs.arguments)
+    watched = objects + surroundings.objects
+    snapshot = Snapshot(watched, surroundings.global_names)
+    try:
+        with recorder.fake_mode, tracer, interceptor:
+            try:
+                returned = request.function(*args, **kwargs)
+            except BridgeError:
+                raise
+            except Exception as error:
+                in_operator = tracer.failed_at is not None and tracer.failed_at[0] is error
+                raise ModelError(tracer.failed_at[1] if in_operator else None) from error  # type: ignore[index]
+            if interceptor.refusal is not None:
+                raise interceptor.refusal
+            with torch._C.DisableTorchFunction():
+                trace, outputs = _finish(tracer, returned, watched, snapshot)
+            if outputs.differentiable:
+                interceptor.in_backward = True
+                after_forward = Snapshot(watched, surroundings.global_names)
+                trace.backward = _record_backward(tracer, outputs, first_autograd_node)
+                if after_forward.changes():
+                    raise Untraceable("a backward hook or function changes Python objects")
+            trace.strays = inputs.real[inputs.first_stray :]
+            trace.reads_storage = tracer.reads_storage
+            return trace
+    finally:
+        snapshot.restore()
+        tracer.failed_at = None
+
+
+def _finish(
+    tracer: Tracer, returned: Any, watched: list[Any], snapshot: Snapshot
+) -> tuple[Trace, Outputs]:
+    recorder = tracer.recorder
+    flat = Flattener({id(value): number for number, value in enumerate(watched)}, torch.Tensor)
+    effects = [
+        effect if effect.value is MISSING else effect._replace(value=flat.describe(effect.value))
+        for effect in snapshot.changes()
+    ]
+    stored = len(flat.tensors)
+    template = flat.describe(returned)
+    outputs = Outputs(tracer, len(tracer.inputs.arguments))
+    results = outputs.results(flat.tensors, stored)
+    writes = outputs.writes()
+    graph = extract(recorder.graph, outputs.nodes, filter(has_condition, recorder.graph.nodes))
+    guesses = list(recorder.guesses)
+    return Trace(
+        graph, template, results, flat.code, effects, writes, [], guesses, False, None
+    ), outputs
+
+
+def _record_backward(tracer: Tracer, outputs: Outputs, first_autograd_node: int) -> Backward:
+    recorder, inputs = tracer.recorder, tracer.inputs
+    last = next(iter(reversed(recorder.graph.nodes)))
+    writes = [len(cell.regions) for cell in inputs.cells.values()]
+    gradients, failure = {}, None
+    try:
+        gradients = backward.record(tracer, outputs.differentiable, first_autograd_node)
+    except Exception as error:  # It matters only if someone calls backward().
+        failure = BridgeError(f"the backward pass failed: {type(error).__name__}: {error}")
+    if writes != [len(cell.regions) for cell in inputs.cells.values()][: len(writes)]:
+        raise Untraceable("the backward pass changes state, as checkpointed batch norm does")
+    positions = list(outputs.differentiable)
+    leaves = sorted({*inputs.leaves, *gradients})
+    devices = [tensor.device for tensor in outputs.differentiable.values()]
+    return Backward(
+        recorder.graph, outputs.nodes, last.next, positions, devices, gradients, leaves, failure
+    )

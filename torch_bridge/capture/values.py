@@ -1,0 +1,71 @@
+"""Computes nodes in PyTorch from the call's real tensors, for code that has to see a value."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import torch
+from torch import fx
+from torch.utils._python_dispatch import _disable_current_modes
+
+from torch_bridge.errors import Untraceable
+from torch_bridge.graph import ancestors, extract, inputs_of
+from torch_bridge.lower import Lowering, key_from_seed
+from torch_bridge.ops.context import Target
+from torch_bridge.state.convert import host_copy, to_torch
+
+
+@contextlib.contextmanager
+def really() -> Iterator[None]:
+    """Inside, PyTorch computes on real tensors, whatever is being traced or cast around."""
+    with (
+        _disable_current_modes(),
+        torch._C.DisableTorchFunction(),
+        torch._C._DisableAutocast(),
+        torch.no_grad(),
+    ):
+        yield
+
+
+class Evaluator:
+    """Evaluates only the ancestors of what is asked for, each once."""
+
+    def __init__(
+        self, value_of: Callable[[Any], torch.Tensor] | None, seed: Callable[[], Any] | None
+    ) -> None:
+        self._value_of, self._seed = value_of, seed
+        self._values: dict[fx.Node, Any] = {}
+
+    def __call__(self, wanted: Any, where: str) -> Any:
+        """`wanted`, a nest of nodes and constants, with real tensors in the place of the nodes."""
+        roots: list[fx.Node] = []
+        fx.map_arg(wanted, roots.append)
+        with really():
+            for node in sorted(ancestors(roots, self._values.__contains__) - self._values.keys()):
+                self._values[node] = self._compute(node, where)
+        return fx.map_arg(wanted, self._values.__getitem__)
+
+    def _compute(self, node: fx.Node, where: str) -> Any:
+        if "literal" in node.meta:
+            return node.meta["literal"]
+        if node.op == "placeholder" or "stream" in node.meta:
+            source = node.meta.get("source", 0)
+            if self._value_of is None or self._seed is None or not isinstance(source, int):
+                raise Untraceable(
+                    f"the code at {where} needs the value of a tensor, which is not known while "
+                    "JAX traces. Use a form that does not read it, such as torch.where or torch.cond"
+                )
+            if node.op == "placeholder":
+                return self._value_of(source).detach().to(node.meta["spec"].dtype)
+            return self._draw(node, self._seed())
+        args, kwargs = fx.map_arg((node.args, node.kwargs), self._values.__getitem__)
+        return node.target(*args, **kwargs)  # type: ignore[operator]
+
+    def _draw(self, node: fx.Node, seed: Any) -> Any:
+        """Random numbers come from the rule, so that the program will draw the same ones."""
+        alone = extract(node.graph, [node], cut={given: given for given in node.all_input_nodes})
+        with jax.enable_x64():
+            inputs = [host_copy(self._values[given.meta["source"]]) for given in inputs_of(alone)]
+            (drawn,) = Lowering(Target("any"), key_from_seed(seed)).run(alone, *inputs)
+            return jax.tree.map(to_torch, drawn)

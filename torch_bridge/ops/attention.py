@@ -1,0 +1,98 @@
+"""Scaled dot-product attention."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from torch_bridge.ops.arrays import broadcast, cast, is_empty, operands, select, unreduce
+from torch_bridge.ops.context import Context
+from torch_bridge.ops.matmul import contract
+from torch_bridge.ops.registry import rule
+
+
+def _scores(ctx: Context, query: Array, key: Array, mask: Any, causal: bool, scale: Any) -> Array:
+    """Masked scores, [..., heads, queries, keys]. Heads that share a key share one product."""
+    rank = query.ndim
+    batch = tuple(range(rank - 2))
+    grouped = (
+        query.reshape(*key.shape[:-2], -1, query.shape[-1])
+        if key.shape[:-2] != query.shape[:-2]
+        else query
+    )
+    scores = contract(ctx, grouped, key, (((rank - 1,), (rank - 1,)), (batch, batch)))
+    scores = scores.reshape(*query.shape[:-1], key.shape[-2])
+    scale = 1 / math.sqrt(query.shape[-1] or 1) if scale is None else scale
+    if scale != 1:
+        scores = lax.mul(*operands(scores.dtype, scores, scale))
+    if mask is not None and mask.dtype != bool:
+        scores = lax.add(*operands(scores.dtype, scores, mask))
+    elif mask is not None:
+        scores = select(mask, scores, -np.inf, scores.dtype)
+    if causal:
+        rows, columns = (lax.broadcasted_iota(np.int32, scores.shape[-2:], axis) for axis in (0, 1))
+        scores = select(lax.ge(rows, columns), scores, -np.inf, scores.dtype)
+    return scores
+
+
+def _attend(
+    ctx: Context, query: Array, key: Array, value: Array, mask: Any, dropout: float, causal: bool,
+    scale: Any,
+) -> tuple[Array, Array]:  # fmt: skip
+    """The result, and the log of each row's sum. A row that may see nothing gives zeros."""
+    if is_empty(query.shape[:-1]) or is_empty(key.shape[:-1]):
+        return jnp.zeros((*query.shape[:-1], value.shape[-1])), jnp.zeros(query.shape[:-1])
+    scores = _scores(ctx, query, key, mask, causal, scale)
+    dtype, last = scores.dtype, (scores.ndim - 1,)
+    peak = lax.stop_gradient(lax.reduce_max(scores, last))
+    peak = lax.max(peak, cast(float(jnp.finfo(dtype).min), dtype))
+    weights = lax.exp(lax.sub(scores, unreduce(peak, last, scores.shape)))
+    total = lax.reduce_sum(weights, last)
+    total = select(lax.eq(total, cast(0, dtype)), 1, total, dtype)
+    if dropout:
+        keep = jax.random.uniform(ctx.key(), scores.shape, np.float32) >= dropout
+        weights = select(keep, weights * (1 / (1 - dropout) if dropout < 1 else 0), 0, dtype)
+    batch = tuple(range(value.ndim - 2))
+    weights = cast(weights, value.dtype).reshape(*value.shape[:-2], -1, value.shape[-2])
+    result = contract(ctx, weights, value, ((last, (len(batch),)), (batch, batch)))
+    result = result.reshape(*query.shape[:-1], value.shape[-1])
+    return lax.div(result, unreduce(total, last, result.shape)), lax.add(peak, lax.log(total))
+
+
+@rule("scaled_dot_product_attention")
+def attention(
+    ctx: Context, query: Array, key: Array, value: Array, attn_mask: Any, dropout_p: float,
+    is_causal: bool, *, scale: Any, enable_gqa: bool,
+) -> Array:  # fmt: skip
+    """The generic rule: two products around a softmax, with all scores in memory."""
+    batch = ctx.shape[:-2]
+
+    def spread(x: Array, shares_heads: bool) -> Array:
+        shape = (*batch[:-1], x.shape[-3]) if shares_heads and x.ndim > 2 else batch
+        return broadcast(x, (*shape, *x.shape[-2:]))
+
+    query, key, value = spread(query, False), spread(key, enable_gqa), spread(value, enable_gqa)
+    return _attend(ctx, query, key, value, attn_mask, dropout_p, is_causal, scale)[0]
+
+
+@rule("_scaled_dot_product_flash_attention_for_cpu")
+def _flash(
+    ctx: Context, query: Array, key: Array, value: Array, dropout_p: float, is_causal: bool, *,
+    attn_mask: Any, scale: Any,
+) -> tuple[Array, Array]:  # fmt: skip
+    return _attend(ctx, query, key, value, attn_mask, dropout_p, is_causal, scale)
+
+
+@rule("_scaled_dot_product_flash_attention_for_cpu_backward")
+def _flash_backward(
+    ctx: Context, grad: Array, query: Array, key: Array, value: Array, out: Array, logsumexp: Array,
+    dropout_p: float, is_causal: bool, *, attn_mask: Any, scale: Any,
+) -> Any:  # fmt: skip
+    def forward(*operands: Array) -> Array:
+        return _attend(ctx, *operands, attn_mask, dropout_p, is_causal, scale)[0]  # type: ignore[call-arg, arg-type]
+
+    result, pull_back = jax.vjp(forward, query, key, value)
+    return pull_back(cast(grad, result.dtype))

@@ -1,0 +1,115 @@
+"""Rules for the operators that capture adds: literals, guards, strided views and gradients."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from jax import Array, lax
+
+from torch_bridge import graph
+from torch_bridge.ops.arrays import cast, is_empty, is_exact
+from torch_bridge.ops.context import Context
+from torch_bridge.ops.registry import choose_rule, rule
+
+_ROUNDING = 8  # In units of the last place: PyTorch computed the expected value, XLA the observed.
+
+
+def _literal(tensor: torch.Tensor, dtype: Any) -> np.ndarray:
+    values = [cast(value, dtype) for value in tensor.flatten().tolist()]
+    return np.array(values, dtype).reshape(tensor.shape)
+
+
+@rule(graph.constant)
+def _constant(ctx: Context, value: torch.Tensor) -> Any:
+    return _literal(value, ctx.dtype)
+
+
+@rule(graph.expect)
+def _expect(ctx: Context, value: Array, expected: torch.Tensor) -> None:
+    wanted = _literal(expected, value.dtype)
+    if is_exact(value.dtype):
+        ok = jnp.all(value == wanted)
+    else:
+        tolerance = _ROUNDING * min(float(jnp.finfo(value.dtype).eps), 2.0**-23)
+        ok = jnp.all(jnp.isclose(value, wanted, tolerance, 0, equal_nan=True))
+    if is_exact(value.dtype) and value.size == 1:
+        ctx.guard(value.reshape(()), int(wanted.item()), ok)
+    else:
+        ctx.guard(0, None, ok)
+
+
+@rule(graph.region_of)
+def _region_of(ctx: Context, x: Array, indices: Sequence[Any]) -> Array:
+    subscript = tuple(slice(None) if index is None else index for index in indices)
+    return x.at[subscript].get(mode="clip")
+
+
+def _memory_order(layout: Sequence[int]) -> list[int]:
+    return sorted(range(len(layout)), key=lambda axis: -layout[axis])
+
+
+def _addresses(shape: Sequence[int], strides: Sequence[int], offset: int) -> Array:
+    addresses = jnp.full(shape, offset, int)
+    for axis, stride in enumerate(strides):
+        addresses += stride * lax.broadcasted_iota(addresses.dtype, shape, axis)
+    return addresses
+
+
+@rule(graph.strided_read)
+def _strided_read(ctx: Context, base: Array, layout: Sequence[int], *view: Any) -> Array:
+    shape, strides, offset = view
+    if is_empty(shape):
+        return jnp.zeros(shape, base.dtype)
+    memory = lax.transpose(base, _memory_order(layout)).ravel()
+    order = _memory_order(strides)
+    sizes = [shape[axis] for axis in order]
+    dense = all(
+        n == 1 or strides[a] == math.prod(sizes[i + 1 :])
+        for i, (a, n) in enumerate(zip(order, sizes))
+    )
+    if dense:
+        run = memory[offset : offset + math.prod(shape)].reshape(sizes)
+        return lax.transpose(run, np.argsort(order).tolist())
+    return memory[_addresses(*view)]
+
+
+@rule(graph.strided_write)
+def _strided_write(
+    ctx: Context, base: Array, value: Array, layout: Sequence[int], *view: Any
+) -> Array:
+    order = _memory_order(layout)
+    laid_out = lax.transpose(base, order)
+    memory = laid_out.ravel().at[_addresses(*view)].set(value)
+    return lax.transpose(memory.reshape(laid_out.shape), np.argsort(order).tolist())
+
+
+@rule(graph.pullback)
+def _pullback(
+    ctx: Context, operator: Any, args: Any, kwargs: Any, cotangents: Any, wanted: Sequence[int]
+) -> Any:
+    """`wanted` counts the arrays among the positional arguments."""
+    leaves, structure = jax.tree.flatten(args)
+    arrays = [position for position, leaf in enumerate(leaves) if isinstance(leaf, Array)]
+    out = [jax.ShapeDtypeStruct(cotangent.shape, cotangent.dtype) for cotangent in cotangents]
+    # The forward pass has checked its conditions already.
+    inner = dataclasses.replace(ctx, out=out if len(out) > 1 else out[0], conditions=[])
+
+    def forward(*chosen: Array) -> list[Array]:
+        given = list(leaves)
+        for number, value in zip(wanted, chosen):
+            given[arrays[number]] = value
+        call = jax.tree.unflatten(structure, given)
+        results = jax.tree.leaves(
+            choose_rule(operator, inner, call, kwargs)(inner, *call, **kwargs)
+        )
+        return [cast(y, c.dtype) for y, c in zip(results, cotangents) if not is_exact(c.dtype)]
+
+    _, pull_back = jax.vjp(forward, *(leaves[arrays[number]] for number in wanted))
+    # For complex numbers, PyTorch's gradient is the conjugate of JAX's.
+    gradients = pull_back([jnp.conj(c) for c in cotangents if not is_exact(c.dtype)])
+    return [jnp.conj(gradient) for gradient in gradients]

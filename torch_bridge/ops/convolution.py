@@ -1,0 +1,84 @@
+"""Convolutions, computed channels-last."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from torch_bridge.dtypes import accumulator
+from torch_bridge.ops.arrays import cast, is_empty, operands
+from torch_bridge.ops.context import Context
+from torch_bridge.ops.matmul import contract, same_dtypes
+from torch_bridge.ops.registry import rule
+from torch_bridge.ops.windows import per_axis
+
+
+def convolve(
+    ctx: Context, x: Array, kernel: Array, stride: Sequence[int], padding: Sequence[Any],
+    dilation: Sequence[int], groups: int, spread: Sequence[int] | None = None,
+) -> Array:  # fmt: skip
+    """[batch, *space, channels] with a kernel [*space, in, out]. `spread` dilates the input."""
+    rank = x.ndim - 2
+    pointwise = all(size == 1 for size in kernel.shape[:rank]) and not any(map(any, padding))
+    if pointwise and groups == 1 and spread is None:
+        x = lax.slice(x, (0,) * x.ndim, x.shape, (1, *stride, 1)) if max(stride) > 1 else x
+        return contract(
+            ctx, x, kernel.reshape(kernel.shape[rank:]), (((rank + 1,), (0,)), ((), ()))
+        )
+    space = "DHW"[-rank:]
+    layouts = (f"N{space}C", f"{space}IO", f"N{space}C")
+    if ctx.target.platform == "cpu":
+        x, kernel = cast(x, accumulator(x.dtype)), cast(kernel, accumulator(x.dtype))
+    return lax.conv_general_dilated(
+        x, kernel, stride, padding, spread, dilation, layouts, groups, precision=ctx.precision
+    )
+
+
+@rule("convolution", supports=same_dtypes)
+def _convolution(
+    ctx: Context, x: Array, weight: Array, bias: Array | None, stride: Any, padding: Any,
+    dilation: Any, transposed: bool, output_padding: Any, groups: int,
+) -> Array:  # fmt: skip
+    rank = weight.ndim - 2
+    if is_empty(x.shape):
+        return jnp.zeros(ctx.shape, ctx.dtype)
+    stride, padding, dilation = (per_axis(values, rank) for values in (stride, padding, dilation))
+    space = tuple(range(2, rank + 2))
+    x = lax.transpose(x, (0, *space, 1))
+    if transposed:
+        # The same as a plain convolution of the dilated input with the flipped kernel.
+        kernel = lax.rev(weight, space).reshape(groups, -1, *weight.shape[1:])
+        kernel = lax.transpose(kernel, (*(axis + 1 for axis in space), 1, 0, 2))
+        kernel = kernel.reshape(*kernel.shape[: rank + 1], -1)
+        reach = [d * (k - 1) - p for d, k, p in zip(dilation, weight.shape[2:], padding)]
+        edges = [(low, low + more) for low, more in zip(reach, per_axis(output_padding, rank))]
+        y = convolve(ctx, x, kernel, [1] * rank, edges, dilation, groups, stride)
+    else:
+        kernel = lax.transpose(weight, (*space, 1, 0))
+        y = convolve(ctx, x, kernel, stride, [(p, p) for p in padding], dilation, groups)
+    if bias is not None:
+        y = lax.add(*operands(accumulator(y.dtype), y, bias))
+    return lax.transpose(y, (0, rank + 1, *range(1, rank + 1)))
+
+
+@rule("convolution_backward")
+def _convolution_backward(
+    ctx: Context, grad: Array, x: Array, weight: Array, bias_sizes: Any, *settings: Any
+) -> list[Any]:
+    *geometry, wanted = settings
+    wide = accumulator(x.dtype)
+    if is_empty(x.shape):
+        return [out and jnp.zeros(out.shape, out.dtype) for out in ctx.out]
+
+    def forward(x: Array, weight: Array) -> Array:
+        return _convolution(ctx, x, weight, None, *geometry)
+
+    result, pull_back = jax.vjp(forward, x, weight)
+    of_bias = lax.reduce_sum(cast(grad, wide), (0, *range(2, grad.ndim))) if wanted[2] else None
+    found = [*pull_back(cast(grad, result.dtype)), of_bias]
+    return [
+        out and (jnp.zeros(out.shape, out.dtype) if value is None else value)
+        for value, out in zip(found, ctx.out)
+    ]

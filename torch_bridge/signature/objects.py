@@ -1,0 +1,147 @@
+"""One view of Python objects: which are plain values, and how to read and write the others."""
+
+import collections
+import enum
+import functools
+import types
+from typing import Any
+
+import numpy as np
+import torch
+
+MISSING: Any = object()
+SCALARS = frozenset(
+    {type(None), bool, int, str, bytes, range, type(...), torch.dtype, torch.device, torch.layout}
+    | {torch.memory_format}
+)
+_BASES = (
+    object, dict, list, set, collections.OrderedDict, collections.defaultdict, collections.deque,
+    types.SimpleNamespace,
+)  # fmt: skip
+
+
+class Identity:
+    """Stands for one object in a key, and keeps it alive so that its id stays its own."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is Identity and other.value is self.value
+
+    def __repr__(self) -> str:
+        return getattr(self.value, "__name__", None) or f"a {type(self.value).__name__}"
+
+
+class Value:
+    """An immutable value in a key. 1, 1.0 and True differ, as do 0.0 and -0.0; NaN equals NaN."""
+
+    __slots__ = ("_token", "value")
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+        inexact = isinstance(value, (float, complex, np.generic, slice))
+        self._token = (type(value), repr(value) if inexact else value)
+
+    def __hash__(self) -> int:
+        return hash(self._token)
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is Value and other._token == self._token
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+
+def is_value(value: Any) -> bool:
+    """Whether the object is immutable and holds no tensor."""
+    if type(value) is slice:
+        return all(map(is_value, (value.start, value.stop, value.step)))
+    kinds = (int, float, complex, str, np.generic, np.dtype, enum.Enum)
+    return type(value) in SCALARS or isinstance(value, kinds)
+
+
+@functools.lru_cache(maxsize=4096)
+def base_of(kind: type) -> Any:
+    """The built-in container under a class, or None if its instances keep state that we cannot see."""
+    for parent in kind.__mro__:
+        if parent in _BASES:
+            return None if kind is object else parent
+        if isinstance(vars(parent).get("__new__"), types.BuiltinFunctionType):
+            return None
+    return None
+
+
+@functools.lru_cache(maxsize=4096)
+def slots_of(kind: type) -> dict[str, Any]:
+    """The descriptors of a class's `__slots__`."""
+    return {
+        name: member
+        for parent in kind.__mro__
+        if "__slots__" in vars(parent)
+        for name, member in vars(parent).items()
+        if isinstance(member, types.MemberDescriptorType)
+    }
+
+
+def instance_dict(value: Any) -> dict[str, Any] | None:
+    """The object's `__dict__`, read without running any of its code."""
+    return object.__getattribute__(value, "__dict__") if type(value).__dictoffset__ else None
+
+
+def attributes(value: Any) -> dict[str, Any]:
+    """A copy of the object's attributes, slots included."""
+    if type(value) is types.CellType:
+        try:
+            return {"cell_contents": value.cell_contents}
+        except ValueError:
+            return {}
+    found = dict(vars(value) if isinstance(value, type) else instance_dict(value) or ())
+    for name, slot in slots_of(type(value)).items():
+        try:
+            found[name] = slot.__get__(value)
+        except AttributeError:
+            continue
+    return found
+
+
+def set_attribute(value: Any, name: str, member: Any) -> None:
+    """Set an attribute, or delete it for MISSING, without running any of the object's code."""
+    members = None if isinstance(value, type) else instance_dict(value)
+    if members is not None and name not in slots_of(type(value)):
+        set_item(members, name, member)
+        return
+    owner: Any = type if isinstance(value, type) else object
+    if member is MISSING:
+        owner.__delattr__(value, name)
+    else:
+        owner.__setattr__(value, name, member)
+
+
+def items(value: Any) -> dict[Any, Any] | list[Any] | None:
+    """A copy of a container's entries: a dict for a mapping, a list for the others."""
+    base = None if isinstance(value, type) else base_of(type(value))
+    if base in (None, object, types.SimpleNamespace):
+        return None
+    return dict(base.items(value)) if issubclass(base, dict) else list(base.__iter__(value))
+
+
+def set_item(mapping: Any, key: Any, member: Any) -> None:
+    """Set an entry of a mapping, or delete it for MISSING."""
+    base = base_of(type(mapping))
+    if member is MISSING:
+        base.__delitem__(mapping, key)
+    else:
+        base.__setitem__(mapping, key, member)
+
+
+def set_items(container: Any, members: list[Any]) -> None:
+    """Replace all the entries of a list, a set or a deque."""
+    base = base_of(type(container))
+    base.clear(container)
+    (base.update if base is set else base.extend)(container, members)

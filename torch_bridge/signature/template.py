@@ -1,0 +1,165 @@
+"""Takes any nest of objects apart into tensors and a hashable template, and puts it together."""
+
+import collections
+import functools
+import types
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+
+from torch_bridge.signature import objects
+from torch_bridge.signature.objects import Identity, Value
+
+# A template is a Value, an Identity, or a tuple that starts with one of these tags.
+TENSOR, TUPLE, OBJECT, SEEN, KNOWN, CODE, ARRAY = (
+    "tensor", "tuple", "object", "seen", "known", "code", "array",
+)  # fmt: skip
+Template = Any
+
+_CODE = (torch.nn.Module, types.FunctionType, types.MethodType, functools.partial)
+_ARRAYS = (torch.Tensor, jax.Array, np.ndarray, jax.ShapeDtypeStruct)
+
+
+class Flattener:
+    """Collects the tensors and mutable objects of what it describes, each one once.
+
+    `known` maps the ids of objects that exist outside the nest to their numbers. `arrays` are the
+    types that count as tensors.
+    """
+
+    __slots__ = ("_arrays", "_known", "_met", "_seen", "code", "objects", "tensors")
+
+    def __init__(self, known: Mapping[int, int] | None = None, arrays: Any = _ARRAYS) -> None:
+        self.tensors: list[Any] = []
+        self.objects: list[Any] = []
+        self.code: list[Any] = []  # Functions and modules, whose state is not ours to copy.
+        self._known = known
+        self._arrays = arrays
+        self._seen: dict[int, Template] = {}
+        self._met = 0
+
+    def describe(self, value: Any) -> Template:
+        """The template of a value."""
+        if isinstance(value, self._arrays):
+            return self._tensor(value)
+        if type(value) in objects.SCALARS or objects.is_value(value):
+            return Value(value)
+        if self._known and id(value) in self._known:
+            return KNOWN, self._known[id(value)]
+        if isinstance(value, tuple):
+            return TUPLE, type(value), tuple([self.describe(item) for item in value])
+        if id(value) in self._seen:
+            self._met += 1
+            return self._seen[id(value)]
+        if isinstance(value, _CODE):
+            self.code.append(value)
+            return CODE, len(self.code) - 1
+        if isinstance(value, np.ndarray):
+            return ARRAY, Identity(value.copy())
+        if isinstance(value, type) or objects.base_of(type(value)) is None:
+            return Identity(value)
+        return self._object(value)
+
+    def _tensor(self, value: Any) -> Template:
+        self._met += 1
+        # Arrays of JAX are immutable, so it does not matter whether two of them are one.
+        template = self._seen.get(id(value)) if isinstance(value, torch.Tensor) else None
+        if template is None:
+            template = self._seen[id(value)] = TENSOR, len(self.tensors)
+            self.tensors.append(value)
+        return template
+
+    def _object(self, value: Any) -> Template:
+        self._seen[id(value)] = SEEN, len(self.objects)
+        self.objects.append(value)
+        before = self._met
+        entries = objects.items(value)
+        if isinstance(entries, dict):
+            entries = [part for pair in entries.items() for part in pair]
+        described = tuple([self.describe(entry) for entry in entries or ()])
+        named = objects.attributes(value).items()
+        attributes = tuple([(name, self.describe(member)) for name, member in named])
+        extra = None
+        if isinstance(value, collections.defaultdict):
+            extra = value.default_factory
+        elif isinstance(value, collections.deque):
+            extra = value.maxlen
+        return OBJECT, type(value), described, attributes, extra, self._met > before
+
+
+class Builder:
+    """Puts together what one Flattener described.
+
+    With `originals`, the objects that were described, one that holds no tensor is not copied.
+    """
+
+    __slots__ = ("_code", "_known", "_originals", "_tensors", "objects")
+
+    def __init__(
+        self,
+        tensors: Sequence[Any],
+        code: Sequence[Any] = (),
+        known: Callable[[int], Any] | None = None,
+        originals: Sequence[Any] | None = None,
+    ) -> None:
+        self.objects: list[Any] = []
+        self._tensors, self._code, self._known, self._originals = tensors, code, known, originals
+
+    def build(self, template: Template) -> Any:
+        """The value that a template describes."""
+        if type(template) is not tuple:
+            return template.value
+        tag, detail = template[:2]
+        if tag == TENSOR:
+            return self._tensors[detail]
+        if tag == TUPLE:
+            members = [self.build(item) for item in template[2]]
+            in_python = not isinstance(detail.__new__, types.BuiltinFunctionType)
+            return tuple.__new__(detail, members) if in_python else detail(members)
+        if tag == OBJECT:
+            return self._object(*template[1:])
+        if tag == KNOWN:
+            assert self._known is not None
+            return self._known(detail)
+        if tag == ARRAY:
+            return detail.value.copy()
+        return self.objects[detail] if tag == SEEN else self._code[detail]
+
+    def _object(self, kind: type, entries: Any, attributes: Any, extra: Any, fresh: bool) -> Any:
+        base = objects.base_of(kind)
+        reuse = self._originals is not None and not fresh
+        value = self._originals[len(self.objects)] if reuse else base.__new__(kind)  # type: ignore[index]
+        self.objects.append(value)
+        members = [self.build(entry) for entry in entries]
+        named = [(name, self.build(member)) for name, member in attributes]
+        if reuse:
+            return value
+        if base is collections.defaultdict:
+            value.default_factory = extra
+        elif base is collections.deque:
+            base.__init__(value, (), extra)
+        if issubclass(base, dict):
+            for key, member in zip(members[::2], members[1::2]):
+                base.__setitem__(value, key, member)
+        elif members:
+            objects.set_items(value, members)
+        for name, member in named:
+            objects.set_attribute(value, name, member)
+        return value
+
+
+def leaves(template: Template, path: str = "") -> list[tuple[str, Template]]:
+    """Every leaf of a template with its path, such as "['mask'].keys", for names and messages."""
+    if type(template) is not tuple or template[0] not in (TUPLE, OBJECT):
+        return [(path, template)]
+    kind, entries = template[1:3]
+    if issubclass(kind, dict):
+        steps = [(f"[{key!r}]", entry) for key, entry in zip(entries[::2], entries[1::2])]
+    else:
+        steps = [(f"[{position}]", entry) for position, entry in enumerate(entries)]
+    if template[0] == OBJECT:
+        steps += [(f".{name}", member) for name, member in template[3]]
+    return [leaf for step, child in steps for leaf in leaves(child, path + step)]
