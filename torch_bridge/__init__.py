@@ -1,0 +1,27 @@
+"""Run an unmodified PyTorch model on JAX: `fast = JittableModule(model)`."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from torch_bridge.errors import BridgeError, BridgeWarning
+
+if TYPE_CHECKING:
+    from torch_bridge.module import JittableModule
+
+# Imported on first use, so that importing is quick and `load` works without torch.
+_HOMES = {
+    "JittableModule": "module",
+}
+__all__ = ["BridgeError", "BridgeWarning", "JittableModule"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'torch_bridge' has no attribute {name!r}")
+    value = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    globals()[name] = value
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

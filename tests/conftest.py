@@ -1,0 +1,15 @@
+import os
+
+# Before JAX starts: eight virtual devices for the tests of meshes.
+os.environ["XLA_FLAGS"] = (
+    os.environ.get("XLA_FLAGS", "") + " --xla_force_host_platform_device_count=8"
+)
+os.environ.pop("TORCH_BRIDGE_CACHE_DIR", None)
+
+import pytest
+import torch
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)

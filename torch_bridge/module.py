@@ -1,0 +1,266 @@
+"""JittableModule: the nn.Module that users hold."""
+
+import copy
+import dataclasses
+import functools
+import inspect
+import os
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Self
+
+import jax
+import torch
+from torch import nn
+
+from torch_bridge.errors import BridgeError
+from torch_bridge.options import Options
+from torch_bridge.runtime.engine import Engine, Method
+from torch_bridge.runtime.stats import Stats
+from torch_bridge.state.placement import Placement, find_device
+from torch_bridge.state.store import BUFFERS, PARAMS
+
+_SHARED = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
+
+
+class Buffers(dict[str, Any]):
+    """Buffers by name. Called, it is `nn.Module.buffers()`, whose name it has taken."""
+
+    listing: Callable[..., Iterator[torch.Tensor]] | None = None
+
+    def __call__(self, recurse: bool = True) -> Iterator[torch.Tensor]:
+        return iter(()) if self.listing is None else self.listing(recurse)
+
+    def __reduce__(self) -> Any:
+        return dict, (dict(self),)
+
+
+jax.tree_util.register_pytree_with_keys(
+    Buffers,
+    lambda d: ([(jax.tree_util.DictKey(name), d[name]) for name in sorted(d)], tuple(sorted(d))),
+    lambda names, arrays: Buffers(zip(names, arrays)),
+)
+
+
+class JittableModule(nn.Module):
+    """Runs an unmodified PyTorch module on JAX, through one compiled program for each call.
+
+    Torch tensors in give torch tensors out; JAX or NumPy arrays in give JAX arrays out. The
+    wrapper follows the original module, and passes on its attributes.
+
+    Args:
+        model: The module. It is neither copied nor changed.
+        extra_jit_args: Arguments for `jax.jit`. Positions count `(params, buffers, *args)`.
+        dedup_parameters: Store a tensor that has several names once, under the first.
+        device: A JAX device, or a name such as "cpu" or "cuda:1". Defaults to JAX's default.
+        mesh: A `jax.sharding.Mesh` to run on, instead of one device.
+        sharding: With a mesh, "data", "fsdp", or a mapping from name patterns to PartitionSpecs.
+        write_back: Copy changed buffers to the original module after each call with tensors.
+        checks: Raise on an index or a class out of range, as eager PyTorch does.
+        strict: Refuse the slow paths: host operators, value guards and eager calls.
+        max_variants: How many programs one set of shapes may need before calls run eagerly.
+        buckets: Pad varying axes up to a few sizes: "auto", or a mapping of the axes.
+        kernels: "auto", "xla" or "pallas": what runs matrix products and attention.
+        precision: "bfloat16" to compute products in it, or "int8" to store weights in it.
+        cache_dir: A folder for compiled programs. Defaults to $TORCH_BRIDGE_CACHE_DIR.
+    """
+
+    _model: nn.Module
+    _engine: Engine
+    _jitted: dict[str, Callable[..., Any]]
+
+    def __init__(
+        self,
+        model: nn.Module,
+        extra_jit_args: Mapping[str, Any] | None = None,
+        dedup_parameters: bool = True,
+        *,
+        device: Any = None,
+        mesh: Any = None,
+        sharding: Any = None,
+        write_back: bool = True,
+        checks: bool = True,
+        strict: bool = False,
+        max_variants: int = 16,
+        buckets: Any = None,
+        kernels: str = "auto",
+        precision: str | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+    ) -> None:
+        if not isinstance(model, nn.Module):
+            raise BridgeError(
+                f"JittableModule wraps a torch.nn.Module, not {type(model).__name__}. "
+                "To wrap a function, call it in the forward of a small module"
+            )
+        options = Options(
+            {} if extra_jit_args is None else extra_jit_args, dedup_parameters, device, mesh,
+            sharding, write_back, checks, strict, max_variants, buckets, kernels, precision,
+            cache_dir,
+        )  # fmt: skip
+        self._wrap(model, options)
+
+    def _wrap(self, model: nn.Module, options: Options) -> None:
+        if isinstance(model, JittableModule):
+            model.write_back()
+            model = model._model
+        nn.Module.__init__(self)
+        # One set of children and tensors, so that names and state dicts are the original's.
+        vars(self).update({name: vars(model)[name] for name in _SHARED})
+        del vars(self)["training"]
+        engine = Engine(model, options, _placement(model, options))
+        vars(self).update(_model=model, _engine=engine, _jitted={})
+        vars(self)["forward"] = self._compiled("forward")
+
+    def _compiled(self, name: str) -> Callable[..., Any]:
+        """The compiled form of a method, with its signature, which transformers reads."""
+        method = getattr(self._model, name, None)
+        if not callable(method):
+            raise BridgeError(f"{type(self._model).__name__} has no method {name!r}")
+        call = functools.partial(_call, self._engine, name)
+        try:
+            call.__signature__ = inspect.signature(method)  # type: ignore[attr-defined]
+        except (TypeError, ValueError):
+            call.__doc__ = None
+        return call
+
+    # Compiled calls
+
+    def jittable_call(self, method_name: str, /, *args: Any, **kwargs: Any) -> Any:
+        """Call a method of the model through its compiled program."""
+        return _call(self._engine, method_name, *args, **kwargs)
+
+    def make_jitted(self, key: str) -> None:
+        """From now on, `self.<key>(...)` is compiled too."""
+        self._jitted[key] = self._compiled(key)
+
+    def functional_call(
+        self, method_or_name: Method, params: Any, buffers: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Call a method, or `function(model, ...)`, on the given state. It composes with JAX."""
+        from torch_bridge.functional import functional_call
+
+        return functional_call(self._engine, method_or_name, params, buffers, args, kwargs)
+
+    def lower(self, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
+        """The program that a call with these arguments runs."""
+        return self._engine.lower("forward", args, kwargs)
+
+    @property
+    def stats(self) -> Stats:
+        """Counts of traces, compiles and slow paths."""
+        return self._engine.stats
+
+    # State
+
+    @property
+    def params(self) -> dict[str, jax.Array]:
+        """The parameters as JAX arrays, under the module's names. Assign to change them."""
+        with self._engine.lock, jax.enable_x64():
+            return self._engine.store.hand_out(PARAMS, dict)
+
+    @property
+    def buffers(self) -> Buffers:  # type: ignore[override]
+        """The buffers as JAX arrays. One that a call changes is donated, and so deleted, by it."""
+        with self._engine.lock, jax.enable_x64():
+            buffers: Any = self._engine.store.hand_out(BUFFERS, Buffers)
+        buffers.listing = functools.partial(nn.Module.buffers, self)
+        return buffers
+
+    def write_back(self) -> None:
+        """Give the original module the wrapper's newer values, after training or JAX calls."""
+        with self._engine.lock, jax.enable_x64():
+            self._engine.store.write_back()
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """The original's state dict, with the wrapper's values where they are newer."""
+        entries = self._model.state_dict(*args, **kwargs)
+        with self._engine.lock, jax.enable_x64():
+            self._engine.store.update_entries(entries)
+        return entries
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """Load into the original module, which the wrapper follows."""
+        self.write_back()
+        return self._model.load_state_dict(*args, **kwargs)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self.write_back()
+        self._model._load_from_state_dict(*args, **kwargs)
+
+    def _named_members(self, *args: Any, **kwargs: Any) -> Any:
+        self.write_back()
+        return self._model._named_members(*args, **kwargs)
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Self:
+        self.write_back()
+        self._model._apply(*args, **kwargs)
+        return self
+
+    def train(self, mode: bool = True) -> Self:
+        """Set the original module's mode."""
+        self._model.train(mode)
+        return self
+
+    # The original's attributes
+
+    def __getattr__(self, name: str) -> Any:
+        members = vars(self)
+        if "_model" not in members or name in ("__deepcopy__", "__setstate__"):
+            raise AttributeError(name)
+        if name in members["_jitted"]:
+            return members["_jitted"][name]
+        value = getattr(self._model, name)
+        if callable(value) or isinstance(value, torch.Tensor):  # It may lead to the weights.
+            self.write_back()
+        return value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if "_model" not in vars(self) or name in vars(self):
+            object.__setattr__(self, name, value)
+        elif name in (PARAMS, BUFFERS):
+            with self._engine.lock, jax.enable_x64():
+                self._engine.store.assign(name, value)
+        else:
+            setattr(self._model, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self._model, name)
+
+    def __dir__(self) -> list[str]:
+        return sorted({*object.__dir__(self), *dir(self._model)})
+
+    def __repr__(self) -> str:
+        return f"JittableModule({self._model!r})"
+
+    # Copies take the model and the options, and compile again.
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        self.write_back()
+        twin = memo[id(self)] = object.__new__(type(self))
+        twin._restore(copy.deepcopy(self._model, memo), self._engine.options, list(self._jitted))
+        return twin
+
+    def __getstate__(self) -> Any:
+        self.write_back()
+        options = self._engine.options
+        if isinstance(options.device, jax.Device):
+            index = jax.local_devices(backend=options.device.platform).index(options.device)
+            options = dataclasses.replace(options, device=f"{options.device.platform}:{index}")
+        return self._model, options, list(self._jitted)
+
+    def __setstate__(self, state: Any) -> None:
+        self._restore(*state)
+
+    def _restore(self, model: nn.Module, options: Options, jitted: list[str]) -> None:
+        self._wrap(model, options)
+        for name in jitted:
+            self.make_jitted(name)
+
+
+def _call(engine: Engine, method: str, /, *args: Any, **kwargs: Any) -> Any:
+    return engine.call(method, args, kwargs)
+
+
+def _placement(model: nn.Module, options: Options) -> Placement:
+    jit = options.extra_jit_args
+    wanted = (options.device, jit.get("device"), jit.get("backend"))
+    return Placement(find_device(next((d for d in wanted if d is not None), None)))

@@ -1,0 +1,90 @@
+"""Cuts a joint forward and backward graph into the programs that autograd calls."""
+
+import operator
+from collections.abc import Collection, Container, Sequence
+
+import torch
+from torch import fx
+
+from torch_bridge.capture.backward import COTANGENT, Backward
+from torch_bridge.graph import Spec, add_node, ancestors, extract, has_condition, inputs_of
+
+aten = torch.ops.aten
+RESIDUAL = "residual"
+
+
+def _is_free(node: fx.Node) -> bool:
+    """Whether computing a node again costs less than keeping it."""
+    if node.target is operator.getitem:
+        return _is_free(node.args[0])  # type: ignore[arg-type]
+    return not node.meta["varies"] or getattr(node.target, "is_view", False)
+
+
+def residuals(backward: Backward, written: Container[int]) -> list[fx.Node]:
+    """The forward values that the backward pass needs and cannot read from the inputs."""
+
+    def is_kept(node: fx.Node) -> bool:
+        if node.op == "placeholder":
+            return node.meta["source"] in written
+        return (
+            node < backward.boundary and isinstance(node.meta["spec"], Spec) and not _is_free(node)
+        )
+
+    return sorted(filter(is_kept, ancestors(backward.gradients.values(), is_kept)))
+
+
+def forward_graph(backward: Backward, kept: Sequence[fx.Node]) -> fx.Graph:
+    """The forward pass, with `kept` after its usual outputs."""
+    conditions = [n for n in backward.graph.nodes if n < backward.boundary and has_condition(n)]
+    return extract(backward.graph, [*backward.forward, *kept], conditions)
+
+
+def backward_graph(
+    backward: Backward, kept: Sequence[fx.Node], given: Collection[int], wanted: Container[int]
+) -> tuple[fx.Graph, list[int]]:
+    """The backward pass from the outputs that are `given` a gradient, and the inputs it reaches.
+
+    What only the other outputs feed is left out, as it is in eager PyTorch: a parameter that they
+    alone use gets no gradient, rather than one of zeros.
+    """
+    reached = {
+        node
+        for node in backward.graph.nodes
+        if node.op == "placeholder" and node.meta["source"] in [(COTANGENT, n) for n in given]
+    }
+    for node in backward.graph.nodes:
+        if not reached.isdisjoint(node.all_input_nodes):
+            reached.add(node)
+    whole = len(given) == len(backward.outputs)
+    gradients = {
+        number: node
+        for number, node in backward.gradients.items()
+        if number in wanted and (whole or node in reached)
+    }
+    cut = {node: (RESIDUAL, position) for position, node in enumerate(kept)}
+    guards = [n for n in reached if "guess" in n.meta]
+    graph = extract(backward.graph, list(gradients.values()), guards, cut)
+    return (graph if whole else _without_absent(graph, given)), list(gradients)
+
+
+def _without_absent(graph: fx.Graph, given: Collection[int]) -> fx.Graph:
+    sources = {node: node.meta["source"] for node in inputs_of(graph)}
+    cotangents = {n: s[1] for n, s in sources.items() if isinstance(s, tuple) and s[0] == COTANGENT}
+    absent = {node for node, position in cotangents.items() if position not in given}
+    present = cotangents.keys() - absent
+    for node in list(graph.nodes):
+        inputs = node.all_input_nodes
+        if present.isdisjoint(inputs) and node.op != "output":
+            if not absent.isdisjoint(inputs):
+                absent.add(node)
+            continue
+        present.add(node)
+        for missing in absent.intersection(inputs):
+            spec = missing.meta["spec"]
+            with graph.inserting_before(node):
+                args, kwargs = (list(spec.shape), 0), {"dtype": spec.dtype}
+                unused = dict.fromkeys(("layout", "device", "pin_memory"))
+                zeros = add_node(graph, aten.full.default, args, kwargs | unused, spec=spec)
+            node.replace_input_with(missing, zeros)
+    guards = [node for node in present if "guess" in node.meta]
+    return extract(graph, list(graph.nodes)[-1].args[0], guards)

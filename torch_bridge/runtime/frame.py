@@ -1,0 +1,123 @@
+"""The tensors of one call, and how they become a program's arguments."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import fx
+
+from torch_bridge.capture.trace import draw_seed
+from torch_bridge.capture.values import Evaluator
+from torch_bridge.graph import outputs_of
+from torch_bridge.passes.hoist import Derived
+from torch_bridge.runtime.program import Program
+from torch_bridge.runtime.scan import Scan
+from torch_bridge.signature.arguments import Arguments
+from torch_bridge.state.store import Store
+from torch_bridge.state.watch import Contents
+
+
+class Frame:
+    """Numbers the tensors as capture does: arguments, surroundings, strays."""
+
+    __slots__ = ("arguments", "given", "scan", "seed", "store", "strays")
+
+    def __init__(self, store: Store, arguments: Arguments, scan: Scan) -> None:
+        self.store, self.arguments, self.scan = store, arguments, scan
+        self.given = len(arguments.tensors)
+        self.strays: Sequence[torch.Tensor] = ()
+        self.seed: np.ndarray | None = None
+
+    def tensor(self, number: int) -> Any:
+        """An input by its number."""
+        if number < self.given:
+            return self.arguments.tensors[number]
+        number -= self.given
+        tensors = self.scan.tensors
+        return tensors[number] if number < len(tensors) else self.strays[number - len(tensors)]
+
+    def is_state(self, source: Any) -> bool:
+        """Whether a placeholder's source outlives the call."""
+        return isinstance(source, Derived) or (type(source) is int and source >= self.given)
+
+    def sharding_of(self, source: Any, shape: tuple[int, ...]) -> Any:
+        """Where a program takes the input for a source."""
+        if type(source) is int and source >= self.given:
+            return self.store.slot(self.tensor(source)).sharding
+        return self.store.placement.argument_sharding(shape)
+
+    def arrays(self, program: Program, extra: Mapping[Any, Any], given_up: Any = ()) -> list[Any]:
+        """A program's arguments. `extra` has the values of sources that are not inputs of the call.
+
+        `given_up` holds the arguments that the user gives up.
+        """
+        store = self.store
+        binding = store.bound.get(program)
+        if binding is None or not binding.fits(self):
+            binding = _Binding(self, program)
+            store.bound[program] = binding
+        arrays = binding.arrays.copy()
+        placement = store.placement
+        for position, source, donated in binding.open:
+            value = self.arguments.tensors[source] if type(source) is int else extra[source]
+            sharding = program.shardings[position]
+            if not donated or source in given_up:
+                arrays[position] = placement.lend(value, sharding)
+            elif isinstance(value, torch.Tensor) and program.replaces(source):
+                arrays[position] = placement.lend(store.slot(value).owned(), sharding)
+            else:
+                arrays[position] = placement.own(value, sharding)
+        if program.random:
+            if self.seed is None:
+                self.seed = draw_seed()
+            arrays.append(self.seed)
+        return arrays
+
+
+class _Binding:
+    """The state among a program's arguments. The store drops it when an array is replaced."""
+
+    def __init__(self, frame: Frame, program: Program) -> None:
+        self._scan, self._strays = frame.scan, frame.strays
+        self.arrays: list[Any] = []
+        self.open: list[tuple[int, Any, bool]] = []
+        watched = []
+        for position, source in enumerate(program.sources):
+            donated = position < len(program.donations)
+            if isinstance(source, Derived):
+                self.arrays.append(_derive(frame, source))
+                watched += map(frame.tensor, source.sources)
+            elif frame.is_state(source):
+                slot = frame.store.slot(frame.tensor(source))
+                self.arrays.append(slot.owned() if donated else slot.readable())
+                if not slot.is_shared(self.arrays[-1]):
+                    watched.append(slot.tensor)
+            else:
+                self.arrays.append(None)
+                self.open.append((position, source, donated))
+        self._contents = Contents(watched)
+
+    def fits(self, frame: Frame) -> bool:
+        same_strays = frame.strays is self._strays or not (frame.strays or self._strays)
+        return frame.scan is self._scan and same_strays and self._contents.unchanged()
+
+
+def _derive(frame: Frame, derived: Derived) -> Any:
+    """The array for work on weights alone. PyTorch does that work, since it needs no compiling."""
+    store = frame.store
+    slots = [store.slot(frame.tensor(source)) for source in derived.sources]
+    for slot in slots:
+        slot.refresh()
+    versions = [(slot.serial, slot.version) for slot in slots]
+    key = derived.digest, tuple(slot.serial for slot in slots)
+    known = slots[0].derived.get(key)
+    if known is None or known[0] != versions:
+        by_source = dict(zip(derived.sources, slots))
+        evaluate = Evaluator(lambda source: by_source[source].value(), draw_seed)
+        output: fx.Node = outputs_of(derived.graph)[0]
+        value = evaluate(output, "")
+        known = versions, store.placement.own(value, frame.sharding_of(derived, value.shape))
+        for slot in slots:
+            slot.remember(key, known if slot is slots[0] else None)
+    return known[1]

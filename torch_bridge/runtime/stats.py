@@ -1,0 +1,23 @@
+"""What a wrapped module has had to do."""
+
+import dataclasses
+
+
+@dataclasses.dataclass
+class Stats:
+    """Counters of a wrapped module, over all its methods."""
+
+    traces: int = 0
+    """Runs of the model's Python code to capture a graph."""
+    compiles: int = 0
+    """Programs compiled by XLA."""
+    disk_hits: int = 0
+    """Programs read from the disk cache instead."""
+    specializations: int = 0
+    """Captures that read a tensor's value, and so hold only while it is the same."""
+    guard_failures: int = 0
+    """Runs that were discarded because such a value was different."""
+    eager_calls: int = 0
+    """Calls that ran in eager PyTorch."""
+    host_operators: list[str] = dataclasses.field(default_factory=list)
+    """Operators that run in PyTorch on the host, for want of a rule."""

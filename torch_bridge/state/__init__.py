@@ -1,0 +1,1 @@
+"""Names, ties and ownership of a module's tensors as JAX arrays."""

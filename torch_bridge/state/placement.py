@@ -1,0 +1,83 @@
+"""Where a module's arrays live."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import torch
+from jax.sharding import Sharding, SingleDeviceSharding
+
+from torch_bridge.errors import BridgeError
+from torch_bridge.state.convert import host_copy, host_view
+
+_ALIGNMENT = 64  # XLA on the CPU copies memory that is not aligned to this.
+
+
+def find_device(wanted: Any) -> Any:
+    """The JAX device for None, a device of JAX or torch, or a name such as "cpu" or "cuda:1"."""
+    if wanted is None:
+        wanted = jax.config.jax_default_device or jax.local_devices()[0]
+    if isinstance(wanted, jax.Device):
+        return wanted
+    platform, _, index = str(wanted).partition(":")
+    try:
+        return jax.local_devices(backend=platform)[int(index or 0)]
+    except (RuntimeError, IndexError, ValueError):
+        raise BridgeError(
+            f"JAX has no device {str(wanted)!r}. Its default devices are {jax.local_devices()}; "
+            "a GPU or a TPU needs the extra torch-bridge[cuda] or torch-bridge[tpu]"
+        ) from None
+
+
+class Placement:
+    """Everything on one device. Arrays are made with x64 on, which is the caller's to arrange."""
+
+    mesh: Any = None
+
+    def __init__(self, device: Any) -> None:
+        self.device = device
+        self.platform: str = {"gpu": "cuda"}.get(device.platform, device.platform)
+        self.shares_memory = (
+            self.platform == "cpu"
+        )  # Whether programs can read a CPU tensor in place.
+        self._sharding = SingleDeviceSharding(device)
+
+    def state_sharding(self, name: str | None, shape: tuple[int, ...]) -> Sharding:
+        """The layout of a parameter or a buffer, or of a tensor that has no such name."""
+        return self._sharding
+
+    def argument_sharding(self, shape: tuple[int, ...]) -> Sharding:
+        """The layout of an argument, or of a result."""
+        return self._sharding
+
+    def own(self, value: Any, sharding: Sharding) -> jax.Array:
+        """A copy of a tensor or an array that is ours to donate."""
+        if not isinstance(value, torch.Tensor):
+            return jnp.copy(jax.device_put(value, sharding))
+        if value.is_cuda and self.platform == "cuda":
+            return jnp.copy(jax.device_put(jnp.from_dlpack(value.detach().contiguous()), sharding))
+        return jax.device_put(host_copy(value), sharding)
+
+    def can_share(self, tensor: torch.Tensor) -> bool:
+        """Whether `share` gives an array in the tensor's own memory."""
+        plain = (
+            tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+        )
+        return self.shares_memory and plain and tensor.data_ptr() % _ALIGNMENT == 0
+
+    def share(self, tensor: torch.Tensor) -> jax.Array | None:
+        """An array that shows every later write to the tensor, if JAX can make one."""
+        if not self.can_share(tensor):
+            return None
+        array = jax.device_put(host_view(tensor.detach()), self._sharding, may_alias=True)
+        return array if array.unsafe_buffer_pointer() == tensor.data_ptr() else None
+
+    def lend(self, value: Any, sharding: Sharding) -> Any:
+        """An argument in a form that a program takes. It is valid until the call returns."""
+        if isinstance(value, torch.Tensor):
+            if value.is_cuda and self.platform == "cuda":
+                return jax.device_put(jnp.from_dlpack(value.detach().contiguous()), sharding)
+            return host_view(value)
+        if isinstance(value, jax.Array):
+            return value if value.sharding == sharding else jax.device_put(value, sharding)
+        return value if value.dtype.isnative else value.astype(value.dtype.newbyteorder("="))

@@ -1,0 +1,180 @@
+"""The JAX side of one tensor, and which of the two sides is the newer."""
+
+import itertools
+import warnings
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import torch
+
+from torch_bridge.errors import BridgeError, BridgeWarning
+from torch_bridge.state import watch
+from torch_bridge.state.convert import to_torch
+from torch_bridge.state.placement import Placement
+
+_serials = itertools.count()
+
+
+def torch_version(tensor: torch.Tensor) -> int:
+    """The counter of in-place writes, which inference tensors lack."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+class Slot:
+    """Converts lazily, and again only after a change. Its methods expect x64 to be on.
+
+    `ahead` says that the array is newer than the tensor. `version` grows with any change of value.
+    """
+
+    def __init__(self, tensor: torch.Tensor, placement: Placement, changed: Callable[[], None]):
+        self._tensor = weakref.ref(tensor)
+        self._placement, self._changed = placement, changed
+        self.serial = next(_serials)
+        self.name: str | None = None
+        self.ahead = False
+        self.version = 0
+        self.derived: dict[Any, Any] = {}  # What was computed from this value, for any program.
+        self._array: Any = None
+        self._lent: Callable[[], Any] = lambda: None  # The array, while only the user holds it.
+        self._shared: tuple[Any, Any] | None = None
+        self._stamp: Any = None
+        self._left_at: tuple[int, int] | None = None
+
+    @property
+    def tensor(self) -> torch.Tensor:
+        """The module's own tensor."""
+        tensor = self._tensor()
+        assert tensor is not None
+        return tensor
+
+    @property
+    def is_watched(self) -> bool:
+        """Whether something here goes stale if the tensor is written to."""
+        return self._stamp is not None
+
+    @property
+    def sharding(self) -> Any:
+        """Where the array belongs."""
+        return self._placement.state_sharding(self.name, tuple(self.tensor.shape))
+
+    def refresh(self) -> None:
+        """Drop whatever a write to the tensor has made stale, and watch it from now on."""
+        tensor = self.tensor
+        stamp = watch.stamp(tensor)
+        if self._array is not None and self._array.is_deleted():
+            self._recover()
+        if stamp == self._stamp:
+            return
+        if self.ahead:
+            same_form = stamp[1:3] == self._stamp[1:3]
+            if same_form and self._left_at == (torch_version(tensor), watch.checksum(tensor)):
+                self._stamp = stamp
+                return
+            warnings.warn(
+                "the original module was changed while the wrapper held newer values; the change "
+                "replaces them. Call write_back() before changing it to build on them",
+                BridgeWarning,
+                stacklevel=2,
+            )
+        if self._stamp is not None:
+            self._set(None, ahead=False)
+        self._stamp = stamp
+
+    def _recover(self) -> None:
+        was_ahead = self.ahead
+        self._set(None, ahead=False)
+        if was_ahead:
+            raise BridgeError(
+                f"the array of {self.name or 'a tensor'} was deleted, by a donation outside the "
+                "wrapper or a failed call. It is now back at the original module's value"
+            )
+
+    def _set(self, array: Any, ahead: bool) -> None:
+        self._array, self._lent, self.ahead = array, lambda: None, ahead
+        self.version += 1
+        self.derived.clear()
+        self._changed()
+
+    def owned(self) -> jax.Array:
+        """The current value, in an array that shares no memory with the tensor."""
+        self.refresh()
+        if self._array is None and (lent := self._lent()) is not None and not lent.is_deleted():
+            self._array = lent
+        if self._array is None:
+            if self.tensor.is_meta:
+                raise BridgeError(
+                    f"{self.name or 'a tensor'} is on the meta device and has no values. "
+                    "Load them with load_safetensors(), or build the model on a real device"
+                )
+            self._array = self._placement.own(self.tensor, self.sharding)
+            watch.mark_again(self.tensor)
+        return self._array
+
+    def lend(self) -> jax.Array:
+        """`owned()`, but not kept here if programs read the value in another form."""
+        array = self.owned()
+        if not self.ahead and self.derived:
+            self._array, self._lent = None, weakref.ref(array)
+        return array
+
+    def readable(self) -> jax.Array:
+        """The current value for a program that will not donate it: in place, if that can be."""
+        tensor = self.tensor
+        if self._array is not None or not self._placement.shares_memory or tensor.is_meta:
+            return self.owned()
+        watch.adopt_mapped_file(tensor)
+        place = watch.address(tensor), tensor.shape, tensor.stride(), tensor.dtype
+        if self._shared is None or self._shared[0] != place:
+            if self.is_watched:
+                self.refresh()
+            self._shared = place, self._placement.share(tensor)
+            if self.is_watched:
+                watch.mark_again(tensor)
+        return self.owned() if self._shared[1] is None else self._shared[1]
+
+    def is_shared(self, array: jax.Array) -> bool:
+        """Whether an array from `readable` is the tensor's own memory."""
+        return self._shared is not None and self._shared[1] is array
+
+    def value(self) -> torch.Tensor:
+        """The current value as a tensor, to be read at once and not kept."""
+        if self.ahead:
+            self.refresh()
+        return to_torch(self._array) if self.ahead else self.tensor.detach()
+
+    def remember(self, key: Any, value: Any) -> None:
+        """Keep something that was computed from `value()`, in place of a copy of the value."""
+        watch.mark_again(self.tensor)
+        self.derived[key] = value
+        if self._array is not None:
+            self.lend()
+
+    def rebind(self, array: jax.Array) -> None:
+        """The same value has moved to another array, as it does through a donating call."""
+        self._array = array
+        self._changed()
+
+    def advance(self, array: jax.Array) -> None:
+        """The value is now this array's. The tensor stays behind until `write_back`."""
+        if not self.ahead:
+            tensor = self.tensor
+            if not tensor.is_inference():  # So that a pending backward pass sees the change.
+                torch.autograd.graph.increment_version(tensor)
+            self._left_at = torch_version(tensor), watch.checksum(tensor)
+            self._stamp = watch.stamp(tensor)
+        self._set(array, ahead=True)
+
+    def settle(self, array: jax.Array) -> None:
+        """The tensor has just been given this array's value."""
+        self._set(array, ahead=False)
+        self._stamp = watch.stamp(self.tensor)
+
+    def write_back(self) -> None:
+        """Bring the tensor up to date."""
+        if self.ahead:
+            self.refresh()
+        if self.ahead:
+            self.tensor.detach().copy_(to_torch(self._array, self.tensor.device))
+            self.settle(self._array)

@@ -1,0 +1,134 @@
+"""All the slots of one wrapped module, and its parameters and buffers under their names."""
+
+import sys
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import jax
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from torch_bridge.dtypes import exact_dtype
+from torch_bridge.errors import BridgeError
+from torch_bridge.signature.surroundings import memory_of
+from torch_bridge.state.placement import Placement
+from torch_bridge.state.slot import Slot
+
+PARAMS, BUFFERS = "params", "buffers"
+
+
+class Store:
+    """One state for all the programs of a module. `bound` holds argument lists while they last."""
+
+    def __init__(self, model: torch.nn.Module, placement: Placement, dedup: bool) -> None:
+        self.model, self.placement, self.dedup = model, placement, dedup
+        self.bound: dict[Any, Any] = {}
+        self._slots = WeakIdKeyDictionary()
+        self._handed_out: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {}
+
+    def slot(self, tensor: torch.Tensor) -> Slot:
+        """The slot of a tensor. It lasts as long as the tensor does."""
+        slot = self._slots.get(tensor)
+        if slot is None:
+            slot = self._slots[tensor] = Slot(tensor, self.placement, self.bound.clear)
+        return slot
+
+    def tensors(self, kind: str) -> dict[str, torch.Tensor]:
+        """Every name of a parameter or of a buffer, with the first tensor that has its memory."""
+        first: dict[Any, torch.Tensor] = {}
+        found: dict[str, dict[str, torch.Tensor]] = {PARAMS: {}, BUFFERS: {}}
+        listings = self.model.named_parameters, self.model.named_buffers
+        for named, listing in zip(found.values(), listings):
+            for name, tensor in listing(remove_duplicate=False):
+                dense = tensor.layout is torch.strided and not torch.nn.parameter.is_lazy(tensor)
+                key = memory_of(tensor) if dense and tensor.numel() else id(tensor)
+                if key not in first:
+                    first[key] = tensor
+                    self.slot(tensor).name = name
+                named[name] = first[key]
+                self._slots[tensor] = self.slot(first[key])
+        return found[kind]
+
+    def untie(self) -> None:
+        """Forget the ties that no longer hold, before `tensors` finds those that do."""
+        for tensor, slot in list(self._slots.items()):
+            owner = slot._tensor()
+            if owner is not tensor and (owner is None or memory_of(owner) != memory_of(tensor)):
+                del self._slots[tensor]
+
+    def slots(self, kind: str) -> dict[str, Slot]:
+        """The entries of `params` or `buffers`: a tied tensor once, unless dedup is off."""
+        self.untie()
+        named = {name: self.slot(tensor) for name, tensor in self.tensors(kind).items()}
+        if not self.dedup:
+            return named
+        first = {id(slot): name for name, slot in reversed(named.items())}
+        return {name: slot for name, slot in named.items() if first[id(slot)] == name}
+
+    def ties(self) -> list[list[str]]:
+        """The groups of names that are one tensor."""
+        groups: dict[int, list[str]] = {}
+        for kind in (PARAMS, BUFFERS):
+            for name, tensor in self.tensors(kind).items():
+                groups.setdefault(id(tensor), []).append(name)
+        return [names for names in groups.values() if len(names) > 1]
+
+    def hand_out(self, kind: str, mapping: type[dict[str, Any]]) -> dict[str, Any]:
+        """The arrays by name. An entry that the user then replaces takes effect on the next use."""
+        self.take_edits()
+        arrays = mapping({name: slot.lend() for name, slot in self.slots(kind).items()})
+        self._handed_out[kind] = arrays, dict(arrays)
+        return arrays
+
+    def take_edits(self) -> None:
+        """Adopt the entries that were replaced in the dicts last handed out."""
+        for kind in list(self._handed_out):
+            arrays, seen = self._handed_out[kind]
+            edits = {name: array for name, array in arrays.items() if seen.get(name) is not array}
+            seen.update(edits)
+            if sys.getrefcount(arrays) <= 3:  # Nobody else has it, so it cannot change again.
+                del self._handed_out[kind]
+            if edits:
+                self.assign(kind, edits)
+
+    def assign(self, kind: str, arrays: Mapping[str, Any]) -> None:
+        """Replace values by name: all of them, or none if one does not fit."""
+        tensors = self.tensors(kind)
+        for name, array in arrays.items():
+            if name not in tensors:
+                raise BridgeError(f"the module has no entry {name!r} in its {kind}")
+            wanted = tuple(tensors[name].shape), exact_dtype(tensors[name].dtype)
+            if isinstance(array, jax.core.Tracer) or not hasattr(array, "shape"):
+                raise BridgeError(f"{kind}[{name!r}] takes a concrete array, not {type(array)}")
+            dtype = exact_dtype(array.dtype) if isinstance(array, torch.Tensor) else array.dtype
+            if (tuple(array.shape), dtype) != wanted:
+                raise BridgeError(
+                    f"{kind}[{name!r}] has to have the shape {wanted[0]} and the dtype {wanted[1]}, "
+                    f"not {tuple(array.shape)} and {dtype}"
+                )
+        for name, array in arrays.items():
+            slot = self.slot(tensors[name])
+            slot.advance(self.placement.own(array, slot.sharding))
+
+    def ahead(self) -> Iterable[Slot]:
+        """The slots whose tensors are out of date."""
+        return {slot for slot in self._slots.values() if slot.ahead and slot._tensor() is not None}
+
+    def update_entries(self, entries: dict[str, Any]) -> None:
+        """In a state dict of the original, put copies of newer values in the place of stale ones."""
+        self.take_edits()
+        newer = {memory_of(slot.tensor): slot for slot in self.ahead()}
+        copies: dict[Any, torch.Tensor] = {}
+        for name, tensor in entries.items() if newer else ():
+            dense = isinstance(tensor, torch.Tensor) and tensor.layout is torch.strided
+            if dense and (memory := memory_of(tensor)) in newer:
+                if memory not in copies:
+                    device = "cpu" if tensor.is_meta else tensor.device
+                    copies[memory] = newer[memory].value().to(device, copy=True)
+                entries[name] = copies[memory]
+
+    def write_back(self) -> None:
+        """Bring the original module up to date."""
+        self.take_edits()
+        for slot in self.ahead():
+            slot.write_back()

@@ -1,0 +1,141 @@
+"""Notices any write to a tensor, even one through `.data`, which bumps no version counter.
+
+A storage is marked copy-on-write, with no second owner: PyTorch clears the mark on the first write,
+and copies nothing. Memory that others can write to behind PyTorch's back is compared with a copy.
+"""
+
+import dataclasses
+import itertools
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch._C._dynamo.guards import TensorGuards
+
+_is_marked = torch._C._is_cow_tensor
+_generations = itertools.count(1)
+latest = 0  # The newest generation of any storage. Another watcher may have marked ours again.
+
+
+def _address_before_2_13(tensor: torch.Tensor) -> int:
+    return torch._C._data_address(tensor) + int(tensor.storage_offset()) * tensor.itemsize
+
+
+address = getattr(torch.Tensor, "const_data_ptr", _address_before_2_13)
+
+
+@dataclasses.dataclass
+class _Record:
+    generation: int = 0
+    copy: torch.Tensor | None = None
+    former_memory: Any = None
+
+
+_records: weakref.WeakKeyDictionary[Any, _Record] = weakref.WeakKeyDictionary()
+
+
+def _is_privately_mapped_file(start: int) -> bool:
+    try:
+        with open("/proc/self/maps") as maps:
+            for line in maps:
+                low, _, rest = line.partition("-")
+                if int(low, 16) <= start < int(rest.partition(" ")[0], 16):
+                    _, access, _, _, inode = rest.split()[:5]
+                    return access.endswith("p") and inode != "0"
+    except OSError:
+        pass
+    return False
+
+
+def adopt_mapped_file(tensor: torch.Tensor) -> None:
+    """Move weights that were mapped from a file into ordinary memory, where they can be marked."""
+    storage = tensor.untyped_storage()
+    if storage.resizable() or not tensor.is_cpu or storage in _records:
+        return
+    record = _records[storage] = _Record()
+    if _is_privately_mapped_file(torch._C._data_address(tensor)):
+        record.former_memory = storage.clone()  # Kept mapped, in case a NumPy array points there.
+        storage._swap_data_ptr_(record.former_memory)
+
+
+def _mark(tensor: torch.Tensor, record: _Record) -> bool:
+    storage = tensor.untyped_storage()
+    # Its users are the tensor, this storage object, and perhaps a NumPy array that can write.
+    exposed = not storage.resizable() and record.former_memory is None
+    if exposed and torch._C._storage_Use_Count(storage._cdata) > 2:
+        return False
+    try:
+        with torch.no_grad():
+            torch._lazy_clone(tensor)
+    except RuntimeError:
+        return False
+    return True
+
+
+def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    whole = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
+    return whole.view(torch.int64) if len(whole) % 8 == 0 and address(whole) % 8 == 0 else whole
+
+
+def stamp(tensor: torch.Tensor) -> tuple[Any, ...]:
+    """Equal to an earlier stamp only if the tensor has not changed since."""
+    global latest
+    if tensor.is_meta:
+        return 0, tensor.shape, tensor.dtype
+    adopt_mapped_file(tensor)
+    record = _records.setdefault(tensor.untyped_storage(), _Record())
+    if record.copy is not None:
+        changed = not torch.equal(record.copy, _bytes_of(tensor))
+    else:
+        changed = not _is_marked(tensor) or not record.generation
+    if changed:
+        latest = record.generation = next(_generations)
+        record.copy = None if _mark(tensor, record) else _bytes_of(tensor).clone()
+    place = address(tensor), tensor.stride()
+    return record.generation, tensor.shape, tensor.dtype, place
+
+
+def mark_again(tensor: torch.Tensor) -> None:
+    """After we only read a stamped tensor, since some of PyTorch's readers clear the mark too."""
+    record = _records.get(tensor.untyped_storage())
+    if record is not None and record.generation and record.copy is None and not _is_marked(tensor):
+        _mark(tensor, record)
+
+
+def checksum(tensor: torch.Tensor) -> int:
+    """Tells a write from a mere reader that cleared the mark, where that is worth a pass over it."""
+    if tensor.is_meta or not tensor.numel():
+        return 0
+    flat = tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1).view(torch.uint8)
+    word = {1: torch.uint8, 2: torch.int16}.get(tensor.itemsize, torch.int32)
+    chunks = flat.view(word).split(2**20)
+    return hash(tuple(int(chunk.sum()) for chunk in chunks))
+
+
+class Contents:
+    """The quick test that none of some freshly stamped tensors was written to."""
+
+    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+        self._tensors = [tensor for tensor in tensors if not tensor.is_meta]
+        self._latest = latest
+
+    def unchanged(self) -> bool:
+        """False also when it cannot tell."""
+        return not self._tensors or (self._latest == latest and all(map(_is_marked, self._tensors)))
+
+
+class Geometry:
+    """The quick test that tensors keep their shapes, dtypes, flags and memory."""
+
+    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+        self._tensors = list(tensors)
+        self._addresses = list(map(address, tensors))
+        self._guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+
+    def unchanged(self) -> bool:
+        """False also when autocast or inference mode is not what it was."""
+        return not self._tensors or (
+            self._guards.check(*self._tensors)
+            and list(map(address, self._tensors)) == self._addresses
+        )
