@@ -1,6 +1,5 @@
 """Random operators. They draw from torch's distributions, though not torch's very numbers."""
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -16,26 +15,18 @@ from torch_bridge.ops.context import Context
 from torch_bridge.ops.registry import rule
 
 
-def _default_generator(*args: Any, **kwargs: Any) -> bool:
-    """A generator of the user's own promises particular numbers, which only torch can draw."""
-    return not any(isinstance(value, torch.Generator) for value in (*args, *kwargs.values()))
-
-
-_sampler = functools.partial(rule, supports=_default_generator)
-
-
 def _draw(ctx: Context, distribution: Callable[..., Array]) -> Array:
     """Standard variates in the result's shape, at float32 or better."""
     inexact = is_float(ctx.dtype) or is_complex(ctx.dtype)
     return distribution(ctx.key(), ctx.shape, accumulator(ctx.dtype) if inexact else np.float32)
 
 
-@_sampler("rand", "rand_like")
+@rule("rand", "rand_like")
 def _rand(ctx: Context, *args: Any, **options: Any) -> Array:
     return _uniform(ctx, None, 0.0, 1.0)
 
 
-@_sampler("uniform")
+@rule("uniform")
 def _uniform(ctx: Context, x: Any, low: float, high: float, **options: Any) -> Array:
     if is_complex(ctx.dtype):
         real = np.finfo(ctx.dtype).dtype
@@ -45,12 +36,12 @@ def _uniform(ctx: Context, x: Any, low: float, high: float, **options: Any) -> A
     return select(draws == cast(high, ctx.dtype), low, draws, ctx.dtype)
 
 
-@_sampler("randn", "randn_like")
+@rule("randn", "randn_like")
 def _randn(ctx: Context, *args: Any, **options: Any) -> Array:
     return _draw(ctx, random.normal)
 
 
-@_sampler("normal")
+@rule("normal")
 def _normal(ctx: Context, mean: Any, std: Any, *size: Any, **options: Any) -> Array:
     draws = _draw(ctx, random.normal)
     if hasattr(std, "shape"):
@@ -58,17 +49,17 @@ def _normal(ctx: Context, mean: Any, std: Any, *size: Any, **options: Any) -> Ar
     return cast(mean, draws.dtype) + cast(std, draws.dtype) * draws
 
 
-@_sampler("normal_functional")
+@rule("normal_functional")
 def _normal_like(ctx: Context, x: Array, mean: float, std: float, **options: Any) -> Array:
     return _normal(ctx, mean, std)
 
 
-@_sampler("log_normal")
+@rule("log_normal")
 def _log_normal(ctx: Context, x: Array, mean: float, std: float, **options: Any) -> Array:
     return lax.exp(_normal(ctx, mean, std))
 
 
-@_sampler("cauchy")
+@rule("cauchy")
 def _cauchy(ctx: Context, x: Array, median: float, sigma: float, **options: Any) -> Array:
     return median + sigma * _draw(ctx, random.cauchy)
 
@@ -79,12 +70,12 @@ def _positive_exponential(ctx: Context) -> Array:
     return jnp.maximum(draws, jnp.finfo(draws.dtype).eps / 2)
 
 
-@_sampler("exponential")
+@rule("exponential")
 def _exponential(ctx: Context, x: Array, rate: float, **options: Any) -> Array:
     return _positive_exponential(ctx) / rate
 
 
-@_sampler("geometric")
+@rule("geometric")
 def _geometric(ctx: Context, x: Array, p: float, **options: Any) -> Array:
     return lax.ceil(_positive_exponential(ctx) / -math.log1p(-p))
 
@@ -95,17 +86,17 @@ def _integers(ctx: Context, low: Any, high: Any) -> Array:
     return random.randint(ctx.key(), ctx.shape, cast(low, dtype), cast(high, dtype), dtype)
 
 
-@_sampler("randint")
+@rule("randint")
 def _randint(ctx: Context, *bounds_and_size: Any, **options: Any) -> Array:
     return _integers(ctx, *(0, *bounds_and_size)[-3:-1])
 
 
-@_sampler("randint_like", "random.to")
+@rule("randint_like", "random.to")
 def _randint_like(ctx: Context, x: Array, *bounds: Any, **options: Any) -> Array:
     return _integers(ctx, *(0, *bounds)[-2:])
 
 
-@_sampler("random.default", "random.from")
+@rule("random.default", "random.from")
 def _random(ctx: Context, x: Array, low: int = 0, high: int | None = None, **options: Any) -> Array:
     if high is None and is_float(ctx.dtype):
         high = 2 ** (jnp.finfo(ctx.dtype).nmant + 1) + 1
@@ -115,7 +106,7 @@ def _random(ctx: Context, x: Array, low: int = 0, high: int | None = None, **opt
     return _integers(ctx, low, high)
 
 
-@_sampler("randperm")
+@rule("randperm")
 def _randperm(ctx: Context, size: Any, **options: Any) -> Array:
     return random.permutation(ctx.key(), lax.iota(np.int32, size))
 
@@ -124,7 +115,7 @@ def _coins(ctx: Context, p: Any) -> Array:
     return random.uniform(ctx.key(), ctx.shape, np.float32) < cast(p, np.float32)
 
 
-@_sampler("bernoulli")
+@rule("bernoulli")
 def _bernoulli(ctx: Context, x: Array, p: Any = None, **options: Any) -> Array:
     p = x if p is None else p
     if hasattr(p, "shape"):
@@ -146,7 +137,7 @@ def _dropout_backward(ctx: Context, grad: Array, keep: Array, scale: float) -> A
     return grad * cast(keep, grad.dtype) * scale
 
 
-@_sampler("multinomial")
+@rule("multinomial")
 def _multinomial(ctx: Context, weights: Array, n: Any, replacement: bool, **options: Any) -> Array:
     weights = widen(lax.stop_gradient(weights))
     valid = (weights >= 0) & lax.is_finite(weights)
@@ -165,32 +156,32 @@ def _multinomial(ctx: Context, weights: Array, n: Any, replacement: bool, **opti
     return jnp.argmax(scores, -1, keepdims=True) if n == 1 else lax.top_k(scores, n)[1]
 
 
-@_sampler("poisson")
+@rule("poisson")
 def _poisson(ctx: Context, rate: Array, generator: None) -> Array:
     ctx.check(rate >= 0, "invalid Poisson rate, expected rate to be non-negative")
     return random.poisson(ctx.key(), jnp.where(rate >= 0, widen(rate), 0))
 
 
-@_sampler("binomial")
+@rule("binomial")
 def _binomial(ctx: Context, trials: Array, p: Array, generator: None) -> Array:
     dtype = jax_dtype(torch.float64)
     return random.binomial(ctx.key(), cast(trials, dtype), cast(p, dtype), ctx.shape, dtype)
 
 
-@_sampler("_standard_gamma")
+@rule("_standard_gamma")
 def _gamma(ctx: Context, shape: Array, generator: None) -> Array:
     draws = random.gamma(ctx.key(), widen(shape), dtype=accumulator(ctx.dtype))
     return jnp.maximum(draws, float(jnp.finfo(ctx.dtype).tiny))
 
 
-@_sampler("_sample_dirichlet")
+@rule("_sample_dirichlet")
 def _dirichlet(ctx: Context, concentration: Array, generator: None) -> Array:
     draws = random.dirichlet(ctx.key(), widen(concentration), dtype=accumulator(ctx.dtype))
     limits = jnp.finfo(ctx.dtype)
     return jnp.clip(draws, float(limits.tiny), 1 - float(limits.epsneg))
 
 
-@_sampler("rrelu_with_noise_functional")
+@rule("rrelu_with_noise_functional")
 def _rrelu(
     ctx: Context, x: Array, noise: Array, low: float, high: float, training: bool, generator: None
 ) -> tuple[Array, Array]:
