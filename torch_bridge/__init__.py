@@ -6,13 +6,32 @@ from typing import TYPE_CHECKING, Any
 from torch_bridge.errors import BridgeError, BridgeWarning
 
 if TYPE_CHECKING:
+    from torch_bridge.diagnosis.verify import verify
+    from torch_bridge.export.loader import load
+    from torch_bridge.extension.jax_op import jax_op
+    from torch_bridge.extension.rules import register_rule
+    from torch_bridge.functional import to_jax
     from torch_bridge.module import JittableModule
 
 # Imported on first use, so that importing is quick and `load` works without torch.
 _HOMES = {
     "JittableModule": "module",
+    "jax_op": "extension.jax_op",
+    "load": "export.loader",
+    "register_rule": "extension.rules",
+    "to_jax": "functional",
+    "verify": "diagnosis.verify",
 }
-__all__ = ["BridgeError", "BridgeWarning", "JittableModule"]
+__all__ = [
+    "BridgeError",
+    "BridgeWarning",
+    "JittableModule",
+    "jax_op",
+    "load",
+    "register_rule",
+    "to_jax",
+    "verify",
+]
 
 
 def __getattr__(name: str) -> Any:

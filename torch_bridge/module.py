@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import inspect
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import jax
@@ -67,6 +67,7 @@ class JittableModule(nn.Module):
     _model: nn.Module
     _engine: Engine
     _jitted: dict[str, Callable[..., Any]]
+    _buckets: Any
 
     def __init__(
         self,
@@ -107,7 +108,12 @@ class JittableModule(nn.Module):
         vars(self).update({name: vars(model)[name] for name in _SHARED})
         del vars(self)["training"]
         engine = Engine(model, options, _placement(model, options))
-        vars(self).update(_model=model, _engine=engine, _jitted={})
+        buckets = None
+        if options.buckets is not None:
+            from torch_bridge.buckets import Buckets
+
+            buckets = Buckets(engine, options.buckets)
+        vars(self).update(_model=model, _engine=engine, _jitted={}, _buckets=buckets)
         vars(self)["forward"] = self._compiled("forward")
 
     def _compiled(self, name: str) -> Callable[..., Any]:
@@ -115,7 +121,7 @@ class JittableModule(nn.Module):
         method = getattr(self._model, name, None)
         if not callable(method):
             raise BridgeError(f"{type(self._model).__name__} has no method {name!r}")
-        call = functools.partial(_call, self._engine, name)
+        call = functools.partial(_call, self._buckets or self._engine, name)
         try:
             call.__signature__ = inspect.signature(method)  # type: ignore[attr-defined]
         except (TypeError, ValueError):
@@ -126,7 +132,7 @@ class JittableModule(nn.Module):
 
     def jittable_call(self, method_name: str, /, *args: Any, **kwargs: Any) -> Any:
         """Call a method of the model through its compiled program."""
-        return _call(self._engine, method_name, *args, **kwargs)
+        return _call(self._buckets or self._engine, method_name, *args, **kwargs)
 
     def make_jitted(self, key: str) -> None:
         """From now on, `self.<key>(...)` is compiled too."""
@@ -149,7 +155,51 @@ class JittableModule(nn.Module):
         """Counts of traces, compiles and slow paths."""
         return self._engine.stats
 
+    def precompile(self, /, *args: Any, **kwargs: Any) -> None:
+        """Compile for these arguments without calling; with `buckets=`, for all sizes up to theirs."""
+        if self._buckets is not None:
+            self._buckets.precompile(args, kwargs)
+        else:
+            self._engine.prepare("forward", args, kwargs, self._engine.compiler.ready)
+
+    def generate(self, /, *args: Any, **kwargs: Any) -> Any:
+        """transformers' `generate`, with decoding on the device over a donated cache."""
+        if "generate" in self._jitted:
+            return self._jitted["generate"](*args, **kwargs)
+        from torch_bridge.generation import generate
+
+        return generate(self._engine, args, kwargs)
+
+    def train_step(self, loss_fn: Callable[..., Any], optimizer: Any, **options: Any) -> Any:
+        """One program for `loss_fn(model, *batch)`, its gradients and an optax optimizer's update.
+
+        See `torch_bridge.training.TrainStep` for the options.
+        """
+        from torch_bridge.training import TrainStep
+
+        return TrainStep(self._engine, loss_fn, optimizer, **options)
+
+    def export(
+        self,
+        path: str | os.PathLike[str],
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        platforms: Sequence[str] = ("cpu", "cuda", "tpu"),
+        dynamic_shapes: Any = None,
+    ) -> None:
+        """Write the call, and the weights, to a folder that `torch_bridge.load` runs without torch."""
+        from torch_bridge.export.writer import export
+
+        export(self._engine, path, args, kwargs, platforms, dynamic_shapes)
+
     # State
+
+    def load_safetensors(self, path: Any) -> None:
+        """Read weights from safetensors files straight to their devices, shard by shard."""
+        from torch_bridge.state.loading import load_safetensors
+
+        with self._engine.lock, jax.enable_x64():
+            load_safetensors(self._engine.store, path)
 
     @property
     def params(self) -> dict[str, jax.Array]:
@@ -256,11 +306,15 @@ class JittableModule(nn.Module):
             self.make_jitted(name)
 
 
-def _call(engine: Engine, method: str, /, *args: Any, **kwargs: Any) -> Any:
+def _call(engine: Any, method: str, /, *args: Any, **kwargs: Any) -> Any:
     return engine.call(method, args, kwargs)
 
 
 def _placement(model: nn.Module, options: Options) -> Placement:
+    if options.mesh is not None:
+        from torch_bridge.state.mesh import MeshPlacement
+
+        return MeshPlacement(options.mesh, options.sharding, model)
     jit = options.extra_jit_args
     wanted = (options.device, jit.get("device"), jit.get("backend"))
     return Placement(find_device(next((d for d in wanted if d is not None), None)))

@@ -15,6 +15,7 @@ from torch_bridge.ops.context import Target
 from torch_bridge.ops.registry import revision
 from torch_bridge.options import Options
 from torch_bridge.passes.pipeline import optimize
+from torch_bridge.runtime.disk_cache import compile_or_load
 from torch_bridge.runtime.program import Donation, Program, pass_through
 from torch_bridge.runtime.stats import Stats
 from torch_bridge.signature.arguments import matmul_precision
@@ -98,9 +99,7 @@ class Compiler:
 
     def compile(self, lowered: jax.stages.Lowered, compiler_options: dict[str, Any]) -> Any:
         """The executable of a lowered program. Every compilation goes through here."""
-        executable = lowered.compile(compiler_options or None)
-        self.stats.compiles += 1
-        return executable
+        return compile_or_load(lowered, compiler_options, self.options.cache_dir, self.stats)
 
     def ready(self, program: Program) -> Program:
         """The program, compiled."""
