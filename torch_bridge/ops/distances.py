@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from torch_bridge.ops.arrays import widen
 from torch_bridge.ops.context import Context
 from torch_bridge.ops.registry import rule
-from torch_bridge.ops.windows import pull_back, wide
+from torch_bridge.ops.windows import pull_back
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
@@ -36,7 +37,7 @@ def _length_jvp(p: float, primals: Any, tangents: Any) -> tuple[Array, Array]:
 
 
 def _between(left: Array, right: Array, p: float) -> Array:
-    return _length(wide(left)[..., :, None, :] - wide(right)[..., None, :, :], p)
+    return _length(widen(left)[..., :, None, :] - widen(right)[..., None, :, :], p)
 
 
 def _within(x: Array, p: float) -> Array:
@@ -72,16 +73,16 @@ def _sum_but(x: Array, dim: int) -> Array:
 
 @rule("_weight_norm_interface")
 def _weight_norm(ctx: Context, direction: Array, gain: Array, dim: int) -> tuple[Array, Array]:
-    direction = wide(direction)
+    direction = widen(direction)
     norm = jnp.sqrt(_sum_but(direction * direction, dim))
-    return direction * (wide(gain).reshape(norm.shape) / norm), norm.reshape(ctx.out[1].shape)
+    return direction * (widen(gain).reshape(norm.shape) / norm), norm.reshape(ctx.out[1].shape)
 
 
 @rule("_weight_norm_interface_backward")
 def _weight_norm_backward(
     ctx: Context, grad: Array, direction: Array, gain: Array, norm: Array, dim: int
 ) -> tuple[Array, Array]:
-    overlap = _sum_but(wide(grad) * wide(direction), dim)
-    norm, scale = wide(norm).reshape(overlap.shape), wide(gain).reshape(overlap.shape)
-    across = wide(grad) - wide(direction) * (overlap / (norm * norm))
+    overlap = _sum_but(widen(grad) * widen(direction), dim)
+    norm, scale = widen(norm).reshape(overlap.shape), widen(gain).reshape(overlap.shape)
+    across = widen(grad) - widen(direction) * (overlap / (norm * norm))
     return across * (scale / norm), (overlap / norm).reshape(gain.shape)

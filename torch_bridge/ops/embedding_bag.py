@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from torch_bridge.ops.arrays import widen
 from torch_bridge.ops.context import Context
 from torch_bridge.ops.registry import rule
-from torch_bridge.ops.windows import wide
 
 _SUM, _MEAN, _MAX = range(3)
 
@@ -26,7 +26,7 @@ def _members(indices: Array, offsets: Array, bags: int, padding: int) -> tuple[A
 
 
 def _rows(table: Array, index: Array) -> Array:
-    return wide(table.at[index].get(mode="fill", fill_value=0))
+    return widen(table.at[index].get(mode="fill", fill_value=0))
 
 
 def _fit(x: Array, like: Any) -> Array:
@@ -66,7 +66,7 @@ def _embedding_bag(
         result = jnp.where(filled, jnp.take_along_axis(rows, first, 0, mode="clip"), 0)
         winners = jnp.where(filled, jnp.take(indices, first, mode="clip"), 0)
     else:
-        rows = rows if scales is None else rows * wide(scales)[:, None]
+        rows = rows if scales is None else rows * widen(scales)[:, None]
         result = jax.ops.segment_sum(rows, bag, bags)
         if mode == _MEAN:
             result /= jnp.maximum(sizes, 1)[:, None].astype(result.dtype)
@@ -94,7 +94,7 @@ def _embedding_bag_backward(
     scales: Array | None,
     padding: int,
 ) -> Array:
-    grad = wide(grad)
+    grad = widen(grad)
     bag, sizes = _members(indices, offsets, grad.shape[0], padding)
     zeros = jnp.zeros(ctx.shape, grad.dtype)
     if mode == _MAX:
@@ -102,7 +102,7 @@ def _embedding_bag_backward(
     if mode == _MEAN:
         grad /= jnp.maximum(sizes, 1)[:, None].astype(grad.dtype)
     rows = _rows(grad, bag)
-    return zeros.at[indices].add(rows if scales is None else rows * wide(scales)[:, None])
+    return zeros.at[indices].add(rows if scales is None else rows * widen(scales)[:, None])
 
 
 @rule("_embedding_bag_per_sample_weights_backward")

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import torch
 from jax import Array, lax
 
 from torch_bridge.dtypes import accumulator
@@ -97,7 +98,7 @@ _apply.defvjp(lambda tiles, *inputs: (_apply(tiles, *inputs), inputs), _apply_ba
 _outer.defvjp(lambda tiles, *inputs: (_outer(tiles, *inputs), inputs), _outer_backward)
 
 
-def grouped_product(
+def _product(
     ctx: Context, left: Array, right: Array, ends: Array | None, transposed: bool = False
 ) -> Array:
     """torch._grouped_mm. With `transposed`, `right` holds the transposes of its matrices."""
@@ -106,7 +107,7 @@ def grouped_product(
     if left.size == 0 or right.size == 0:
         return jnp.zeros(ctx.shape, ctx.dtype)
     if left.ndim == 3:
-        return grouped_product(ctx, right if transposed else right.T, left, ends, True).T
+        return _product(ctx, right if transposed else right.T, left, ends, True).T
     ends, rows = ends.astype(np.int32), left.shape[0 if right.ndim == 3 else 1]
     sizes = jnp.diff(ends, prepend=np.int32(0))
     ctx.check((sizes >= 0) & (ends <= rows), "grouped_mm: offsets must rise and stay in range")
@@ -120,4 +121,15 @@ def grouped_product(
 
 @rule("_grouped_mm", supports=lambda left, right, ends, bias, dtype: bias is None)
 def _grouped_mm(ctx: Context, left: Array, right: Array, ends: Array | None, *_: Any) -> Array:
-    return grouped_product(ctx, left, right, ends)
+    return _product(ctx, left, right, ends)
+
+
+def grouped_mm_transposed(left: torch.Tensor, right: torch.Tensor, ends: Any) -> torch.Tensor:
+    """An operator of our own, for weights that are stored transposed, as most are.
+
+    XLA cannot move a transposition into the loop, and would copy every expert on every call.
+    """
+    return torch._grouped_mm(left, right.mT, ends)
+
+
+rule(grouped_mm_transposed)(functools.partial(_product, transposed=True))

@@ -11,10 +11,10 @@ import numpy as np
 from jax import Array, lax
 
 from torch_bridge.dtypes import accumulator
+from torch_bridge.ops.arrays import widen
 from torch_bridge.ops.context import Context
 from torch_bridge.ops.linalg_solve import LinAlgError, adjoint, from_triangle
 from torch_bridge.ops.registry import rule
-from torch_bridge.ops.windows import wide
 
 
 def _results(ctx: Context, *parts: Array | None) -> tuple[Array, ...]:
@@ -29,7 +29,7 @@ def _identity(out: Any) -> Array | None:
     """The orthogonal factor of an empty matrix."""
     if len(out.shape) < 2:
         return None
-    return jnp.broadcast_to(jnp.eye(*out.shape[-2:], dtype=out.dtype), out.shape)
+    return jnp.broadcast_to(jnp.eye(out.shape[-2], out.shape[-1], dtype=out.dtype), out.shape)
 
 
 def _check_finite(ctx: Context, a: Array, name: str) -> None:
@@ -69,7 +69,7 @@ def _reflect(ctx: Context, reflectors: Array, scales: Array, b: Array, inverse: 
 @rule("linalg_householder_product")
 def _householder_product(ctx: Context, reflectors: Array, scales: Array) -> Array:
     # JAX's own primitive has no derivative, and orthogonal parametrisations are trained.
-    identity = jnp.broadcast_to(jnp.eye(*ctx.shape[-2:], dtype=ctx.dtype), ctx.shape)
+    identity: Any = _identity(ctx.out)
     return _reflect(ctx, reflectors, scales, identity, inverse=False)
 
 
@@ -175,7 +175,7 @@ def _least_squares(ctx: Context, a: Array, b: Array, rcond: Any, *, driver: Any)
 @rule("linalg_matrix_exp")
 def _matrix_exp(ctx: Context, a: Array) -> Array:
     """Scaling and squaring around a Taylor polynomial, which needs products only."""
-    a, product = wide(a), functools.partial(jnp.matmul, precision=ctx.precision)
+    a, product = widen(a), functools.partial(jnp.matmul, precision=ctx.precision)
     if a.shape[-1] <= 1:
         return jnp.exp(a)
     norm = jnp.abs(lax.stop_gradient(a)).sum(-2, keepdims=True).max(-1, keepdims=True)
@@ -192,7 +192,7 @@ def _matrix_exp(ctx: Context, a: Array) -> Array:
 
         return lax.cond((step < squarings).any(), some, lambda x: x, x)
 
-    orders = np.arange(terms - 1, 0, -1).astype(a.dtype)
+    orders = jnp.arange(terms - 1, 0, -1).astype(a.dtype)
     series, _ = lax.scan(horner, identity + a / terms, orders)
     most = 64  # A fixed count keeps the loop differentiable.
     ctx.check(~(squarings > most) | jnp.isinf(norm), "matrix_exp: the norm is above 2**65")

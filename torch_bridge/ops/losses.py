@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from torch_bridge.ops.arrays import widen
 from torch_bridge.ops.context import Context
 from torch_bridge.ops.registry import rule
-from torch_bridge.ops.windows import pull_back, wide
+from torch_bridge.ops.windows import pull_back
 
 _NONE, _MEAN, _SUM = range(3)
 
@@ -21,8 +22,8 @@ def _reduce(loss: Array, reduction: int) -> Array:
 
 def _class_weights(x: Array, target: Array, weight: Array | None) -> Array:
     if weight is None:
-        return jnp.ones(target.shape, wide(x).dtype)
-    return jnp.take(wide(weight).reshape(-1), target, mode="clip")
+        return jnp.ones(target.shape, widen(x).dtype)
+    return jnp.take(widen(weight).reshape(-1), target, mode="clip")
 
 
 def _classes(x: Array, target: Array) -> tuple[int, Array]:
@@ -40,7 +41,7 @@ def _nll_loss(
     target = jnp.where(counts, target, 0)
     ctx.check_range(target, 0, x.shape[axis], "Target {} is out of bounds.")
     weights = jnp.where(counts, _class_weights(x, target, weight), 0)
-    picked = wide(jnp.take_along_axis(x, target, axis, mode="clip"))
+    picked = widen(jnp.take_along_axis(x, target, axis, mode="clip"))
     loss, total = jnp.where(counts, -picked * weights, 0), weights.sum()
     if reduction == _NONE:
         return loss.reshape(ctx.shape), total if x.ndim == 1 else jnp.zeros_like(total)
@@ -59,8 +60,8 @@ def _nll_loss_backward(
     total: Array,
 ) -> Array:
     axis, target = _classes(x, target)
-    grad = wide(grad).reshape(target.shape if reduction == _NONE else ())
-    grad = grad / wide(total) if reduction == _MEAN else grad
+    grad = widen(grad).reshape(target.shape if reduction == _NONE else ())
+    grad = grad / widen(total) if reduction == _MEAN else grad
     # A comparison fuses into the softmax's gradient, where a scatter would be a pass of its own.
     hit = (lax.broadcasted_iota(target.dtype, x.shape, axis) == target) & (target != ignored)
     return jnp.where(hit, -grad * _class_weights(x, target, weight), 0)
@@ -86,8 +87,8 @@ def _binary_cross_entropy(
         ctx.check(
             (values >= 0) & (values <= 1), f"all elements of {name} should be between 0 and 1"
         )
-    loss = _cross_entropy(wide(p), wide(target).reshape(p.shape))
-    return _reduce(loss if weight is None else loss * wide(weight), reduction)
+    loss = _cross_entropy(widen(p), widen(target).reshape(p.shape))
+    return _reduce(loss if weight is None else loss * widen(weight), reduction)
 
 
 def _multi_margin(
@@ -102,7 +103,7 @@ def _multi_margin(
 @rule("multi_margin_loss")
 def _multi_margin_loss(ctx: Context, x: Array, target: Array, *options: Any) -> Array:
     ctx.check((target >= 0) & (target < jnp.atleast_1d(x).shape[-1]), "target out of range")
-    return _multi_margin(wide(x), target, *options).reshape(ctx.shape)
+    return _multi_margin(widen(x), target, *options).reshape(ctx.shape)
 
 
 @rule("multi_margin_loss_backward")
@@ -122,7 +123,7 @@ def _multilabel_margin(x: Array, target: Array, reduction: int) -> tuple[Array, 
 @rule("multilabel_margin_loss_forward")
 def _multilabel_margin_loss(ctx: Context, x: Array, target: Array, reduction: int) -> Any:
     ctx.check((target >= -1) & (target < jnp.atleast_1d(x).shape[-1]), "target out of range")
-    loss, is_target = _multilabel_margin(wide(x), target, reduction)
+    loss, is_target = _multilabel_margin(widen(x), target, reduction)
     return loss.reshape(ctx.shape), is_target.reshape(ctx.out[1].shape)
 
 
@@ -198,7 +199,7 @@ def _ctc_loss(
     zero_infinity: bool,
 ) -> Array:
     """Kept whole, so that the lengths are data and a new batch needs no new program."""
-    log_probs = wide(log_probs if log_probs.ndim == 3 else log_probs[:, None])
+    log_probs = widen(log_probs if log_probs.ndim == 3 else log_probs[:, None])
     frames, lengths = (jnp.asarray(n, np.int32).reshape(-1) for n in (frames, lengths))
     steps, _, classes = log_probs.shape
     ctx.check((frames >= 0) & (frames <= steps), "ctc_loss: an input length is out of range")

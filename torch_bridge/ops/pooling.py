@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from torch_bridge.ops.arrays import extreme, maximum, widen
 from torch_bridge.ops.context import Context
 from torch_bridge.ops.registry import rule
 from torch_bridge.ops.windows import (
@@ -21,7 +22,6 @@ from torch_bridge.ops.windows import (
     per_axis,
     pull_back,
     take,
-    wide,
 )
 
 Ints = Sequence[int]
@@ -49,10 +49,6 @@ def _windows(rank: int, shape: Ints, pooled: Ints, *geometry: Any) -> list[Windo
 
 def _flat(x: Array, rank: int) -> Array:
     return x.reshape(*x.shape[:-rank], math.prod(x.shape[-rank:]))
-
-
-def _lowest(dtype: Any) -> Any:
-    return -np.inf if jnp.issubdtype(dtype, jnp.floating) else jnp.iinfo(dtype).min
 
 
 def _by_slices(ctx: Context, windows: Sequence[Window]) -> bool:
@@ -101,7 +97,7 @@ def _window_winner(x: Array, windows: Sequence[Window]) -> Array:
         return _gathered_winner(x, tables)
     plane = x.shape[-len(windows) :]
     positions = all_slices(jnp.arange(math.prod(plane), dtype=np.int32).reshape(plane), windows, -1)
-    taps = all_slices(x, windows, _lowest(x.dtype))
+    taps = all_slices(x, windows, extreme(x.dtype, largest=False))
     best, index = taps[0], jnp.broadcast_to(positions[0], taps[0].shape)
     for tap, position in zip(taps[1:], positions[1:]):
         better = (tap > best) | jnp.isnan(tap) | (index < 0)
@@ -118,12 +114,13 @@ def _pick(x: Array, index: Array, rank: int) -> Array:
 @_ranked("max_pool{}d_with_indices")
 def _max_pool(rank: int, ctx: Context, x: Array, *geometry: Any) -> tuple[Array, Array]:
     windows = _windows(rank, x.shape, ctx.shape, *geometry[:4])
+    larger = lax.max if ctx.target.platform in ("cuda", "tpu") else maximum
 
     # The values do not read the indices, which are dead code in inference. The derivative does:
     # torch gives a tie's whole gradient to one element, where JAX would share it out.
     @jax.custom_jvp
     def pool(x: Array) -> Array:
-        return _reduce(ctx, x, windows, _lowest(x.dtype), lax.max)
+        return _reduce(ctx, x, windows, extreme(x.dtype, largest=False), larger)
 
     pool.defjvps(lambda tangent, _, x: _pick(tangent, _window_winner(x, windows), rank))
     return pool(x), _window_winner(lax.stop_gradient(x), windows)
@@ -186,7 +183,7 @@ def _scatter(values: Array, index: Array, shape: Ints, rank: int, method: str) -
     "fractional_max_pool{}d_backward",
 )
 def _max_pool_backward(rank: int, ctx: Context, grad: Array, x: Array, *rest: Any) -> Array:
-    return _scatter(wide(grad), rest[-1], x.shape, rank, "add")
+    return _scatter(widen(grad), rest[-1], x.shape, rank, "add")
 
 
 @_ranked("max_unpool{}d")
@@ -204,7 +201,7 @@ def _average(
         for w in windows:
             margin, at = w.padding * with_padding, w.positions()
             divisor = divisor * along(((at >= -margin) & (at < w.size + margin)).sum(1), w.axis)
-    total = _reduce(ctx, wide(x), windows, 0, lax.add)
+    total = _reduce(ctx, widen(x), windows, 0, lax.add)
     divisor = np.maximum(divisor, 1) if np.ndim(divisor) else divisor
     return lax.div(total, jnp.broadcast_to(jnp.asarray(divisor, total.dtype), total.shape))
 
@@ -237,7 +234,7 @@ def _adaptive_average(x: Array, counts: Ints) -> Array:
 
 @_ranked("_adaptive_avg_pool{}d")
 def _adaptive_avg_pool(rank: int, ctx: Context, x: Array, _size: Ints) -> Array:
-    return _adaptive_average(wide(x), ctx.shape[-rank:])
+    return _adaptive_average(widen(x), ctx.shape[-rank:])
 
 
 @_ranked("_adaptive_avg_pool{}d_backward")

@@ -11,9 +11,9 @@ import numpy as np
 from jax import Array, lax
 
 from torch_bridge.dtypes import accumulator
+from torch_bridge.ops.arrays import widen
 from torch_bridge.ops.context import Context
 from torch_bridge.ops.registry import rule
-from torch_bridge.ops.windows import wide
 
 State = tuple[Array, ...]
 Cell = Callable[[Array, Array, State], State]  # From the input's and the hidden state's gates.
@@ -65,7 +65,7 @@ class _Stack:
         self, x: Array, alive: Array | None, state: State, params: Sequence[Array], reverse: bool
     ) -> tuple[State, Array]:
         input_matrix, hidden_matrix, *rest = (param.T for param in params)
-        input_bias, hidden_bias = map(wide, rest[:2]) if self.has_biases else (0, 0)
+        input_bias, hidden_bias = map(widen, rest[:2]) if self.has_biases else (0, 0)
         projection = rest[2 * self.has_biases :]
 
         def step(state: State, frame: tuple[Array, Array | None]) -> tuple[State, Array]:
@@ -92,7 +92,7 @@ class _Stack:
                 x = x * kept * (1 / (1 - self.dropout) if self.dropout < 1 else 0)
             outputs = []
             for at in range(layer * directions, (layer + 1) * directions):
-                state = tuple(wide(part[at]) for part in jax.tree.leaves(self.initial))
+                state = tuple(widen(part[at]) for part in jax.tree.leaves(self.initial))
                 params = self.params[at * each : (at + 1) * each]
                 state, output = self._direction(x, alive, state, params, at % directions == 1)
                 finals.append(state)

@@ -12,10 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from torch_bridge.ops.arrays import widen
 from torch_bridge.ops.context import Context
 from torch_bridge.ops.registry import rule
 from torch_bridge.ops.upsampling import cubic_filter
-from torch_bridge.ops.windows import Window, pad_for, per_axis, pull_back, take, wide
+from torch_bridge.ops.windows import Window, pad_for, per_axis, pull_back, take
 
 _BILINEAR, _NEAREST, _BICUBIC = range(3)
 _ZEROS, _BORDER, _REFLECTION = range(3)
@@ -72,15 +73,17 @@ def _grid_sample(x: Array, grid: Array, *options: Any) -> Array:
 
 @rule("grid_sampler_2d", "grid_sampler_3d", "_grid_sampler_2d_cpu_fallback")
 def _grid_sampler(ctx: Context, x: Array, grid: Array, *options: Any) -> Array:
-    return _grid_sample(wide(x), wide(grid), *options)
+    return _grid_sample(widen(x), widen(grid), *options)
 
 
 @rule(
     "grid_sampler_2d_backward", "grid_sampler_3d_backward", "_grid_sampler_2d_cpu_fallback_backward"
 )
 def _grid_sampler_backward(ctx: Context, grad: Array, x: Array, grid: Array, *options: Any) -> Any:
-    _, backward = jax.vjp(lambda x, grid: _grid_sample(x, grid, *options[:3]), wide(x), wide(grid))
-    return backward(wide(grad))
+    _, backward = jax.vjp(
+        lambda x, grid: _grid_sample(x, grid, *options[:3]), widen(x), widen(grid)
+    )
+    return backward(widen(grad))
 
 
 def _patches(x: Array, *geometry: Any) -> Array:

@@ -74,16 +74,27 @@ def _spherical_j0(x: Array) -> Array:
     return jnp.where(jnp.isinf(x), 0, jnp.where(x == 0, 1, jnp.sin(x) / jnp.where(x == 0, 1, x)))
 
 
+def _erfcx(x: Array) -> Array:
+    # JAX's own gives zero in float32 near 9.3, where erfc has underflowed.
+    near, far = jnp.minimum(x, 6), jnp.maximum(x, 6)
+    fraction = far
+    for k in range(16, 0, -1):
+        fraction = far + (k / 2) / fraction
+    return jnp.where(
+        x > 6, 1 / (math.sqrt(np.pi) * fraction), jnp.exp(near * near) * lax.erfc(near)
+    )
+
+
 def _log_ndtr(x: Array) -> Array:
     t = x * math.sqrt(0.5)
     low, high = jnp.minimum(t, -0.5), jnp.where(x < -1, 0, t)
-    tail = jnp.log(special.erfcx(-low) / 2) - low * low
+    tail = jnp.log(_erfcx(-low) / 2) - low * low
     return jnp.where(x < -1, tail, jnp.log1p(-lax.erfc(high) / 2))
 
 
 _FUNCTIONS: dict[str, Callable[..., Array]] = {
     "erfinv": lax.erf_inv,
-    "special_erfcx": special.erfcx,
+    "special_erfcx": _erfcx,
     "special_ndtri": lambda p: jnp.where((p < 0) | (p > 1), np.nan, special.ndtri(p)),
     "special_log_ndtr": _log_ndtr,
     "special_entr": special.entr,

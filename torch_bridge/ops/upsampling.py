@@ -12,9 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from torch_bridge.ops.arrays import widen
 from torch_bridge.ops.context import Context
 from torch_bridge.ops.registry import rule
-from torch_bridge.ops.windows import Taps, take, wide
+from torch_bridge.ops.windows import Taps, take
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,7 +107,7 @@ def _apply_to_bytes(taps: Taps, x: Array, axis: int) -> Array:
 
 
 def _interpolate(mode: Any, ctx: Context, x: Array, _size: Any, align: bool, *factors: Any) -> Any:
-    x = wide(x)
+    x = widen(x)
     for at, axis in _axes(x.shape, ctx.shape, x.dtype, align, factors).items():
         taps = mode(axis)
         if taps is not None and x.dtype != np.uint8:
@@ -119,7 +120,7 @@ def _interpolate(mode: Any, ctx: Context, x: Array, _size: Any, align: bool, *fa
 def _interpolate_backward(
     mode: Any, ctx: Context, grad: Array, _size: Any, _input: Any, align: bool, *factors: Any
 ) -> Array:
-    grad = wide(grad)
+    grad = widen(grad)
     if grad.shape != ctx.shape:
         for at, axis in reversed(_axes(ctx.shape, grad.shape, grad.dtype, align, factors).items()):
             if (taps := mode(axis)) is not None:
@@ -141,7 +142,7 @@ def _nearest(exact: bool, ctx: Context, x: Array, _size: Any, *factors: Any) -> 
 def _nearest_backward(
     exact: bool, ctx: Context, grad: Array, _size: Any, _input: Any, *factors: Any
 ) -> Array:
-    grad = wide(grad)
+    grad = widen(grad)
     for at, axis in _axes(ctx.shape, grad.shape, np.float32, False, factors).items():
         index = _nearest_index(axis, exact, shortcuts=True)
         grad = Taps.of(index, np.arange(axis.count), 1.0, (axis.size, axis.count)).apply(grad, at)

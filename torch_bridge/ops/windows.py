@@ -11,20 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from torch_bridge.dtypes import accumulator
+from torch_bridge.ops.arrays import widen
 
 # Above this many taps, one operation over all of them compiles and runs faster than one for each.
 FEW_TAPS = 32
 
 
-def wide(x: Array) -> Array:
-    """`x` in the dtype that torch computes in."""
-    return x.astype(accumulator(x.dtype))
-
-
 def pull_back(function: Callable[[Array], Array], x: Array, grad: Array) -> Array:
     """The gradient of `function` at `x`, accumulated wide."""
-    result, backward = jax.vjp(function, wide(x))
+    result, backward = jax.vjp(function, widen(x))
     return backward(grad.astype(result.dtype).reshape(result.shape))[0]
 
 

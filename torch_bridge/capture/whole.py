@@ -1,0 +1,128 @@
+"""Keeps composite functions whole, which PyTorch would take apart above the tracer.
+
+Such a function becomes one node, and its gradient is that of its JAX rule.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.autograd.function import once_differentiable
+from torch.nn._reduction import get_enum
+
+from torch_bridge.capture.recorder import Recorder, alias_of
+from torch_bridge.capture.schemas import map_tensors, schema_of, tensors_in
+from torch_bridge.capture.whole_shapes import FROM_VALUES, RECURRENT, SHAPES
+from torch_bridge.graph import Spec, pullback
+from torch_bridge.ops.grouped import grouped_mm_transposed
+from torch_bridge.ops.registry import has_rule
+
+if TYPE_CHECKING:
+    from torch_bridge.capture.tracer import Tracer
+
+aten = torch.ops.aten
+FUNCTIONS: dict[Any, Any] = {
+    torch.nn.functional.scaled_dot_product_attention: aten.scaled_dot_product_attention,
+    torch.lstm: aten.lstm,
+    torch.gru: aten.gru,
+    torch.rnn_tanh: aten.rnn_tanh,
+    torch.rnn_relu: aten.rnn_relu,
+    torch._pack_padded_sequence: aten._pack_padded_sequence,
+    torch._pad_packed_sequence: aten._pad_packed_sequence,
+    torch.ctc_loss: aten.ctc_loss,
+    torch.nn.functional.ctc_loss: aten.ctc_loss,
+    torch._grouped_mm: aten._grouped_mm,
+}
+
+
+def call(tracer: "Tracer", function: Any, args: Any, kwargs: Any) -> Any:
+    """Record a function of FUNCTIONS as one node if a rule takes it, or else just run it."""
+    packet = FUNCTIONS[function]
+    if function is torch.nn.functional.ctc_loss:
+        function, args, kwargs = torch.ctc_loss, _ctc_arguments(*args, **kwargs), {}
+    name = torch._C._jit_resolve_packet(packet._qualified_op_name, *args, **kwargs)
+    operator = getattr(packet, name or "default")
+    schema = schema_of(operator)
+    positional, keywords = schema.arrange(schema.bind(args, kwargs))
+    # Under autocast, the dtypes of a recurrent layer's results depend on the kernel that runs it.
+    mixed = packet in RECURRENT and torch.is_autocast_enabled(positional[0].device.type)
+    if mixed or not has_rule(operator, positional, keywords):
+        return function(*args, **kwargs)
+    positional = _autocast(packet, positional)
+    if packet is aten._grouped_mm and positional[1].stride(-2) == 1:
+        left, right, ends, *_ = positional
+        operator, positional = grouped_mm_transposed, [left, right.mT, ends]
+    return _Whole.apply(tracer, operator, (positional, keywords), *tensors_in(positional))
+
+
+def _ctc_arguments(
+    log_probs: Any,
+    targets: Any,
+    input_lengths: Any,
+    target_lengths: Any,
+    blank: int = 0,
+    reduction: str = "mean",
+    zero_infinity: bool = False,
+) -> tuple[Any, ...]:
+    lengths = [input_lengths, target_lengths]
+    if tensors_in(lengths):
+        lengths = [
+            torch.stack([*map(torch.as_tensor, n)]) if isinstance(n, (list, tuple)) else n
+            for n in lengths
+        ]
+    return log_probs, targets, *lengths, blank, get_enum(reduction), zero_infinity
+
+
+def _autocast(packet: Any, args: list[Any]) -> list[Any]:
+    """The casts that autocast would have made on the way to the operator's kernel."""
+    device = args[0].device.type
+    if not torch.is_autocast_enabled(device):
+        return args
+    if packet is aten.ctc_loss:
+        dtype = torch.float32
+    elif packet is aten.scaled_dot_product_attention:
+        dtype = torch.get_autocast_dtype(device)
+    else:
+        return args
+    return map_tensors(
+        lambda t: t.to(dtype) if t.is_floating_point() and t.itemsize < 8 else t, args
+    )
+
+
+def _results(recorder: Recorder, operator: Any, args: Any, kwargs: Any) -> Any:
+    """Unbound tensors for the operator's results, none of them a view."""
+    if operator not in SHAPES:
+        return map_tensors(recorder.blank_like, operator(*args, **kwargs))
+    specs = SHAPES[operator](recorder, *args)
+    if isinstance(specs, Spec):
+        return recorder.blank(specs.shape, None, specs.dtype, args[0].device)
+    return tuple(recorder.blank(spec.shape, None, spec.dtype, args[0].device) for spec in specs)
+
+
+class _Whole(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tracer: "Tracer", operator: Any, call: Any, *tensors: Any) -> Any:
+        args, kwargs = call
+        recorder = tracer.recorder
+        with tracer.paused():
+            recorder.here = recorder.origin()
+            result = _results(recorder, operator, args, kwargs)
+            guessed = operator in FROM_VALUES and recorder.node(args[1]).meta["varies"]
+            result = tracer.record(operator, args, kwargs, result, guessed)
+        node = alias_of(tensors_in(result)[0]).node
+        ctx.node = node if node.target is operator else node.args[0]
+        ctx.tracer, ctx.blanks = tracer, [(t.shape, None, t.dtype, t.device) for t in tensors]
+        return result
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *cotangents: Any) -> Any:
+        tracer, node, recorder = ctx.tracer, ctx.node, ctx.tracer.recorder
+        needed = ctx.needs_input_grad[3:]
+        wanted = [number for number, need in enumerate(needed) if need]
+        meta = {"stream": node.meta["stream"]} if "stream" in node.meta else {}
+        with tracer.paused():
+            recorder.here = {name: node.meta[name] for name in ("where", "scope")}
+            blanks = [recorder.blank(*ctx.blanks[number]) for number in wanted]
+            args = node.target, node.args, node.kwargs, list(cotangents), wanted
+            gradients = iter(tracer.record(pullback, args, {}, blanks, **meta))
+        return None, None, None, *(next(gradients) if need else None for need in needed)
