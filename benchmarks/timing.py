@@ -1,0 +1,102 @@
+"""Measurements that all the benchmarks share."""
+
+import json
+import os
+import platform
+import resource
+import statistics
+import sys
+import time
+from collections.abc import Callable, Mapping
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+_SETTLE = 0.2  # Seconds for the last engine's worker threads to stop spinning.
+
+
+def seconds(call: Callable[[], Any]) -> float:
+    """The time that one call takes."""
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+def interleaved(
+    engines: Mapping[str, Callable[[], Any]], rounds: int = 5, calls: int = 5
+) -> dict[str, float]:
+    """Each engine's median seconds for a call. They take turns, so noise hits them alike."""
+    times: dict[str, list[float]] = {name: [] for name in engines}
+    for _ in range(rounds):
+        for name, call in engines.items():
+            time.sleep(_SETTLE)
+            call()
+            times[name] += [seconds(call) for _ in range(calls)]
+    return {name: statistics.median(record) for name, record in times.items()}
+
+
+def matmul_rate() -> float:
+    """The best float32 rate of a large product, in FLOP/s, over PyTorch, NumPy and XLA."""
+    import jax
+    import torch
+
+    size = 1536
+    tensor = torch.randn(size, size)
+    values, array = tensor.numpy(), jax.numpy.array(tensor.numpy())
+    product = jax.jit(lambda x: jax.numpy.matmul(x, x, precision="highest"))
+    calls = (
+        lambda: tensor @ tensor,
+        lambda: values @ values,
+        lambda: product(array).block_until_ready(),
+    )
+    return 2 * size**3 / _best(calls)
+
+
+def memory_bandwidth() -> float:
+    """The best rate of reading 512 MB, in bytes/s, over PyTorch, NumPy and XLA."""
+    import jax
+    import torch
+
+    tensor = torch.ones(2**16, 2**11)
+    values, array = tensor.numpy(), jax.numpy.array(tensor.numpy())
+    product = jax.jit(lambda x: x @ x[0])
+    calls = (
+        tensor.sum,
+        lambda: values @ values[0],
+        lambda: product(array).block_until_ready(),
+    )
+    return tensor.nbytes / _best(calls)
+
+
+def _best(calls: Any) -> float:
+    times = []
+    for call in calls:
+        time.sleep(_SETTLE)
+        times += [seconds(call) for _ in range(6)]
+    return min(times)
+
+
+def peak_megabytes() -> float:
+    """The most memory that this process has held."""
+    status = Path("/proc/self/status")
+    if status.exists():  # The figure of getrusage starts at the parent process's.
+        return int(status.read_text().split("VmHWM:")[1].split()[0]) / 2**10
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak / (2**20 if sys.platform == "darwin" else 2**10)
+
+
+def machine() -> dict[str, Any]:
+    """The hardware and the versions that figures were measured on."""
+    info = Path("/proc/cpuinfo")
+    text = info.read_text() if info.exists() else ""
+    names = [line.partition(": ")[2] for line in text.splitlines() if "model name" in line]
+    vectors = [flag for flag in ("amx_bf16", "avx512f", "avx2") if flag in text]
+    versions = {name: metadata.version(name) for name in ("torch", "jax")}
+    processor = names[0] if names else platform.processor()
+    return {"processor": processor, "vectors": vectors, "cores": os.cpu_count(), **versions}
+
+
+def write_json(path: str | os.PathLike[str] | None, data: Any) -> None:
+    """Save results, with a description of the machine, if a path is given."""
+    if path is not None:
+        Path(path).write_text(json.dumps({"machine": machine(), "results": data}, indent=2) + "\n")
