@@ -1,9 +1,12 @@
 """Keeps a capture from leaving a mark: on random generators, or as tensors without data."""
 
 import contextlib
+import functools
 import gc
+import logging
 import random
 import secrets
+import threading
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -49,20 +52,53 @@ def require_hidden_state_unchanged(surroundings: Surroundings) -> None:
             )
 
 
+@contextlib.contextmanager
+def shape_errors_unlogged() -> Iterator[None]:
+    """Fake tensors log each error of a shape function with its traceback, and then raise it."""
+    logger, thread = logging.getLogger("torch._subclasses.fake_tensor"), threading.get_ident()
+
+    def is_of_another_thread(record: logging.LogRecord) -> bool:
+        return record.thread != thread
+
+    logger.addFilter(is_of_another_thread)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_of_another_thread)
+
+
+def _survivors(recorder: Recorder) -> list[torch.Tensor]:
+    return [tensor for reference in recorder.made if (tensor := reference()) is not None]
+
+
+def _empty_memo_tables(recorder: Recorder) -> None:
+    """Empty each `lru_cache` that holds a traced tensor. It fills again when it is next used."""
+    traced = set(map(id, _survivors(recorder)))
+    for table in gc.get_objects():
+        if type(table) is functools._lru_cache_wrapper:
+            members = [table]
+            for _ in range(3):
+                members = gc.get_referents(*members)
+                if not traced.isdisjoint(map(id, members)):
+                    table.cache_clear()
+                    break
+                members = [member for member in members if type(member) in (tuple, list, dict)]
+
+
 def mend_escaped_tensors(recorder: Recorder) -> None:
     """Give data to traced tensors that the model's code put where the surroundings do not reach.
 
     That is harmless if they are the same on every call, as in a cache of position tables.
     """
-    for generation in (0, 2):
-        if not any(reference() is not None for reference in recorder.made):
+    for clean in (lambda _: gc.collect(1), _empty_memo_tables, lambda _: gc.collect()):
+        if not _survivors(recorder):
             return
-        gc.collect(generation)
-    alive = [tensor for reference in recorder.made if (tensor := reference()) is not None]
+        clean(recorder)
+    alive = tuple(_survivors(recorder))
     holders = [
         holder
         for holder in gc.get_referrers(*alive)
-        if holder is not alive and not isinstance(holder, (types.FrameType, tuple))
+        if holder is not alive and not isinstance(holder, types.FrameType)
     ]
     held = {id(member) for member in gc.get_referents(*holders)}
     recorder.made.clear()

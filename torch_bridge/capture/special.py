@@ -54,6 +54,8 @@ def _allclose(tracer: "Tracer", *args: Any) -> bool:
 
 
 HANDLERS: dict[Any, Callable[..., Any]] = {
+    # TransformerEncoder asks this only to choose nested tensors, which a capture never gets.
+    aten._nested_tensor_from_mask_left_aligned.default: lambda *_: False,
     aten._local_scalar_dense.default: _item,
     aten.equal.default: _equal,
     aten.allclose.default: _allclose,

@@ -85,7 +85,7 @@ def capture(request: Request) -> Trace:
     if request.model is not None:
         names = {id(module): name for name, module in request.model.named_modules()}
     real: list[Any] = []
-    with containment.generators_restored() as state:
+    with containment.generators_restored() as state, containment.shape_errors_unlogged():
 
         def seed() -> np.ndarray:
             following = torch.Generator().set_state(state)
