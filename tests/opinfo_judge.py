@@ -86,7 +86,7 @@ def _results(module, tensors):
 def _gradients(module, tensors):
     results = [x for x in _results(module, tensors) if x.requires_grad]
     generator = torch.Generator().manual_seed(0)
-    weights = [torch.randn(x.shape, dtype=x.dtype, generator=generator) for x in results]
+    weights = [torch.randn(x.shape, generator=generator).to(x.dtype) for x in results]
     leaves = [x for x in tensors if x.requires_grad]
     return list(torch.autograd.grad(results, leaves, weights, materialize_grads=True))
 
@@ -103,20 +103,21 @@ def _assert_close(got, want):
     torch.testing.assert_close(got, want, rtol=tolerance, atol=tolerance, equal_nan=True)
 
 
-def _exact_results(module):
-    """The results in float64, for a call in half precision."""
-    return _results(module, [x.double() if x.is_floating_point() else x for x in module.fresh()])
+def _in_float64(tensor):
+    if not tensor.is_floating_point():
+        return tensor
+    return tensor.detach().double().requires_grad_(tensor.requires_grad)
 
 
 def _assert_as_accurate(got, want, exact):
-    """Kernels round half-precision intermediates at different points. None may lose accuracy."""
+    """Where rounding makes eager itself inexact, the bridge has to be about as near the truth."""
     finite = want.isfinite()
     _assert_close(got[~finite], want[~finite])
     ours, theirs = ((x.double() - exact)[finite].norm() for x in (got, want))
     assert ours <= 2 * theirs, f"an error of {ours:.3g} against float64; eager has {theirs:.3g}"
 
 
-def _compare(op, sample, module, got, want):
+def _compare(op, sample, module, evaluate, got, want):
     assert [(x.shape, x.dtype) for x in got] == [(x.shape, x.dtype) for x in want]
     if not _has_definite_values(op, sample):
         return
@@ -125,9 +126,10 @@ def _compare(op, sample, module, got, want):
         try:
             _assert_close(ours, theirs)
         except AssertionError:
-            if theirs.dtype is not torch.bfloat16:
+            if theirs.dtype not in (torch.bfloat16, torch.float32):
                 raise
-            _assert_as_accurate(ours, theirs, _exact_results(module)[number])
+            exact = evaluate(module, [_in_float64(x) for x in module.fresh()])[number]
+            _assert_as_accurate(ours, theirs, exact)
 
 
 def judge(op, mode, seed, samples):
@@ -147,7 +149,7 @@ def judge(op, mode, seed, samples):
             except (RuntimeError, TypeError, ValueError, IndexError):
                 continue  # The database lists some samples that eager PyTorch refuses too.
             fast = tb.JittableModule(module)
-            _compare(op, sample, module, evaluate(fast, module.fresh()), want)
+            _compare(op, sample, module, evaluate, evaluate(fast, module.fresh()), want)
             verdict.samples += 1
             verdict.on_host |= bool(fast.stats.host_operators or fast.stats.eager_calls)
     return verdict

@@ -93,3 +93,21 @@ def test_subscripts(parts):
         return x[subscript], _assigned(x, subscript, -x[subscript])
 
     matches(function, CUBE, subscript, exact=True, fast=bridged(function, strict=False))
+
+
+@cases(
+    row_each=(lambda x, mask, y: _assigned(x, mask, y), floats(2, 3)),
+    one_row=(lambda x, mask, y: _assigned(x, mask, y), floats(3)),
+    scalar=(lambda x, mask, y: _assigned(x, mask[:, None].expand(4, 3), y), floats()),
+    columns=(lambda x, mask, y: _assigned(x.T, (slice(None), mask), y), floats(3, 2)),
+    with_an_index=(lambda x, mask, y: _assigned(x, (mask, t([2, 0])), y), floats(2)),
+    into_a_view=(lambda x, mask, y: (x := x * 2, x[:, 1].index_put_((mask,), y))[0], floats(1)),
+)
+def test_gradient_of_a_masked_write(function, args):
+    def gradients(function, mask):
+        x, values = TABLE.clone().requires_grad_(), args[0].clone().requires_grad_()
+        return torch.autograd.grad(function(x, mask, values).sin().sum(), (x, values))
+
+    fast = bridged(function)
+    for mask in t([[True, False, True, False], [False, True, False, True]]):
+        torch.testing.assert_close(gradients(fast, mask), gradients(function, mask))
