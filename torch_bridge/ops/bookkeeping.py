@@ -14,7 +14,7 @@ from jax import Array, lax
 from torch_bridge import graph
 from torch_bridge.ops.arrays import cast, is_empty, is_exact
 from torch_bridge.ops.context import Context
-from torch_bridge.ops.registry import choose_rule, rule
+from torch_bridge.ops.registry import choose_rule, decomposition, rule
 
 _ROUNDING = 8  # In units of the last place: PyTorch computed the expected value, XLA the observed.
 
@@ -86,6 +86,13 @@ def _strided_write(
     laid_out = lax.transpose(base, order)
     memory = laid_out.ravel().at[_addresses(*view)].set(value)
     return lax.transpose(memory.reshape(laid_out.shape), np.argsort(order).tolist())
+
+
+@decomposition("as_strided_scatter")
+def _as_strided_scatter(base: Any, value: Any, *view: Any) -> Any:
+    result = base.clone()
+    result.as_strided(*view).copy_(value)
+    return result
 
 
 @rule(graph.pullback)

@@ -7,7 +7,7 @@ from jax import Array, lax
 from torch_bridge.dtypes import accumulator
 from torch_bridge.ops.arrays import cast, is_float, operands
 from torch_bridge.ops.context import Context
-from torch_bridge.ops.registry import rule
+from torch_bridge.ops.registry import decomposition, rule
 
 
 def same_dtypes(*args: Any, **_: Any) -> bool:
@@ -45,3 +45,8 @@ def _scaled_sum(
     if beta != 1:
         bias = lax.mul(*operands(result.dtype, bias, beta))
     return lax.add(*operands(result.dtype, result, bias))
+
+
+@decomposition("addbmm")
+def _addbmm(bias: Any, left: Any, right: Any, **scales: Any) -> Any:
+    return bias.addmm(left.transpose(0, 1).flatten(1), right.flatten(0, 1), **scales)

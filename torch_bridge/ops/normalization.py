@@ -23,7 +23,8 @@ def _standardized(x: Array, axes: Sequence[int], eps: float) -> tuple[Array, Arr
     return lax.mul(centred, unreduce(scale, axes, x.shape)), mean, scale
 
 
-def _affine(x: Array, weight: Any, bias: Any, trailing: int = 0) -> Array:
+def affine(x: Array, weight: Any, bias: Any, trailing: int = 0) -> Array:
+    """x * weight + bias, for vectors that lie `trailing` axes before the last. Either may be None."""
     for combine, values in ((lax.mul, weight), (lax.add, bias)):
         if values is not None:
             values = lax.reshape(values, (*values.shape, *[1] * trailing)) if trailing else values
@@ -35,7 +36,7 @@ def _affine(x: Array, weight: Any, bias: Any, trailing: int = 0) -> Array:
 def _layer_norm(ctx: Context, x: Array, shape: Any, weight: Any, bias: Any, eps: float) -> Any:
     y, mean, scale = _standardized(x, range(x.ndim - len(shape), x.ndim), eps)
     kept = ctx.out[1].shape
-    return _affine(y, weight, bias), lax.reshape(mean, kept), lax.reshape(scale, kept)
+    return affine(y, weight, bias), lax.reshape(mean, kept), lax.reshape(scale, kept)
 
 
 @rule("native_group_norm")
@@ -45,7 +46,7 @@ def _group_norm(
 ) -> Any:  # fmt: skip
     grouped = lax.reshape(x, (batch, groups, channels // groups * area))
     y, mean, scale = _standardized(grouped, (2,), eps)
-    return _affine(lax.reshape(y, x.shape), weight, bias, x.ndim - 2), mean, scale
+    return affine(lax.reshape(y, x.shape), weight, bias, x.ndim - 2), mean, scale
 
 
 def _in_eval_mode(
@@ -65,10 +66,10 @@ def _batch_norm(
     x = widen(x)
     mean = cast(mean, x.dtype)
     inverse = lax.rsqrt(lax.add(*operands(x.dtype, variance, eps)))
-    scale = _affine(inverse, weight, None)
-    shift = _affine(lax.neg(mean), scale, bias)
+    scale = affine(inverse, weight, None)
+    shift = affine(lax.neg(mean), scale, bias)
     saved = [
         jnp.zeros(out.shape, out.dtype) if is_empty(out.shape) else value
         for value, out in zip((mean, inverse), ctx.out[1:])
     ]
-    return _affine(x, scale, shift, x.ndim - 2), *saved
+    return affine(x, scale, shift, x.ndim - 2), *saved

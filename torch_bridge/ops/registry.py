@@ -22,6 +22,7 @@ class Rule:
 
 _RULES: dict[Operator, list[Rule]] = {}
 _DECOMPOSITIONS: dict[Operator, Callable[..., Any]] = {}
+REPLACED: set[Operator] = set()  # Their rule is a user's, so passes leave their nodes alone.
 _revision = 0
 
 

@@ -1,15 +1,71 @@
 """Takes work that depends only on weights out of the program, to be done once."""
 
 import dataclasses
+from collections.abc import Container
 from typing import Any
 
+import torch
 from torch import fx
+
+from torch_bridge.graph import (
+    Spec,
+    extract,
+    fingerprint,
+    has_condition,
+    inputs_of,
+    outputs_of,
+)
+from torch_bridge.passes.editing import fixed_nodes, size
+
+_SMALL = 2**20  # Bytes. A larger result is kept only if a pass asks for it, by meta["prepare"].
 
 
 @dataclasses.dataclass(frozen=True)
 class Derived:
-    """The source of a placeholder that is the one output of `graph`, a function of weights."""
+    """The source of a placeholder that is the one output of `graph`, a function of weights.
+
+    The sources in `graph` are positions in `sources`, so equal work has an equal `digest`.
+    """
 
     digest: str
     sources: tuple[Any, ...]
     graph: fx.Graph = dataclasses.field(compare=False, repr=False)
+
+
+def _derived(node: fx.Node) -> Derived:
+    graph = extract(node.graph, [node])
+    sources = []
+    for position, placeholder in enumerate(inputs_of(graph)):
+        sources.append(placeholder.meta["source"])
+        placeholder.meta["source"] = position
+    return Derived(fingerprint(graph), tuple(sources), graph)
+
+
+def hoist(graph: fx.Graph, weights: Container[Any]) -> fx.Graph:
+    """The graph with placeholders for the last nodes that depend on weights alone."""
+    fixed = fixed_nodes(graph, weights)
+    cut: dict[fx.Node, Any] = {}
+    kept: set[fx.Node] = set()  # The fixed nodes that the program still computes.
+    for node in reversed(graph.nodes):
+        if node not in fixed or node.op == "placeholder":
+            continue
+        if node.users and all(user in fixed and user not in kept for user in node.users):
+            continue
+        if node.users and _pays(node):
+            cut[node] = _derived(node)
+        else:
+            kept.add(node)
+    conditions = [n for n in graph.nodes if (n not in fixed or n in kept) and has_condition(n)]
+    return extract(graph, outputs_of(graph), conditions, cut)
+
+
+def _pays(node: fx.Node) -> bool:
+    if not isinstance(node.meta["spec"], Spec) or not isinstance(
+        node.target, torch._ops.OpOverload
+    ):
+        return False
+    if node.meta.get("prepare"):
+        return True
+    # A view is free in the program, and so is a value made from no tensor, such as zeros.
+    free = node.target.is_view or not node.all_input_nodes
+    return not free and size(node) <= _SMALL

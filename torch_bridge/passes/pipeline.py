@@ -5,8 +5,13 @@ from typing import Any
 
 from torch import fx
 
-from torch_bridge.graph import pruned
+from torch_bridge.graph import Spec, pruned
 from torch_bridge.ops.context import Target
+from torch_bridge.passes.batch_norm import fold_batch_norm
+from torch_bridge.passes.channels_last import channels_last
+from torch_bridge.passes.hoist import hoist
+from torch_bridge.passes.products import prepare_products
+from torch_bridge.passes.simplify import simplify
 
 
 def optimize(
@@ -16,4 +21,18 @@ def optimize(
 
     Work on them alone may be replaced by a placeholder whose source is a `Derived`.
     """
-    return pruned(graph)
+    if _has_symbolic_sizes(graph):
+        return pruned(graph)
+    graph = simplify(graph)
+    if target.platform == "cpu" and target.mesh is None:
+        graph = channels_last(fold_batch_norm(graph, weights))
+        if target.kernels != "pallas":
+            graph = prepare_products(graph, weights)
+        if weights:
+            graph = hoist(graph, weights)
+    return graph
+
+
+def _has_symbolic_sizes(graph: fx.Graph) -> bool:
+    specs = (node.meta.get("spec") for node in graph.nodes)
+    return any(type(n) is not int for spec in specs if isinstance(spec, Spec) for n in spec.shape)

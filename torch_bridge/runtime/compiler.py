@@ -18,6 +18,7 @@ from torch_bridge.passes.pipeline import optimize
 from torch_bridge.runtime.disk_cache import compile_or_load
 from torch_bridge.runtime.program import Donation, Program, pass_through
 from torch_bridge.runtime.stats import Stats
+from torch_bridge.runtime.xla_options import default_options
 from torch_bridge.signature.arguments import matmul_precision
 from torch_bridge.state.placement import Placement
 
@@ -93,9 +94,14 @@ class Compiler:
         if program is None:
             graph = optimize(graph, target, weights, self.options.precision)
             donations = [*donations, *(pass_through(graph, *entry) for entry in passed_through)]
-            options = self.options.extra_jit_args.get("compiler_options") or {}
+            options = self.xla_options(graph)
             program = self._programs[key] = Program(graph, target, donations, sharding_of, options)
         return program
+
+    def xla_options(self, graph: fx.Graph) -> dict[str, Any]:
+        """The compiler options for an optimized graph. The user's have the last word."""
+        own = self.options.extra_jit_args.get("compiler_options") or {}
+        return default_options(self.placement.platform) | dict(own)
 
     def compile(self, lowered: jax.stages.Lowered, compiler_options: dict[str, Any]) -> Any:
         """The executable of a lowered program. Every compilation goes through here."""

@@ -5,12 +5,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import fx
 
 from torch_bridge.capture.trace import draw_seed
-from torch_bridge.capture.values import Evaluator
-from torch_bridge.graph import outputs_of
 from torch_bridge.passes.hoist import Derived
+from torch_bridge.runtime.derived import derive
 from torch_bridge.runtime.program import Program
 from torch_bridge.runtime.scan import Scan
 from torch_bridge.signature.arguments import Arguments
@@ -86,7 +84,7 @@ class _Binding:
         for position, source in enumerate(program.sources):
             donated = position < len(program.donations)
             if isinstance(source, Derived):
-                self.arrays.append(_derive(frame, source))
+                self.arrays.append(derive(frame.store, program, source, frame.tensor))
                 watched += map(frame.tensor, source.sources)
             elif frame.is_state(source):
                 slot = frame.store.slot(frame.tensor(source))
@@ -101,23 +99,3 @@ class _Binding:
     def fits(self, frame: Frame) -> bool:
         same_strays = frame.strays is self._strays or not (frame.strays or self._strays)
         return frame.scan is self._scan and same_strays and self._contents.unchanged()
-
-
-def _derive(frame: Frame, derived: Derived) -> Any:
-    """The array for work on weights alone. PyTorch does that work, since it needs no compiling."""
-    store = frame.store
-    slots = [store.slot(frame.tensor(source)) for source in derived.sources]
-    for slot in slots:
-        slot.refresh()
-    versions = [(slot.serial, slot.version) for slot in slots]
-    key = derived.digest, tuple(slot.serial for slot in slots)
-    known = slots[0].derived.get(key)
-    if known is None or known[0] != versions:
-        by_source = dict(zip(derived.sources, slots))
-        evaluate = Evaluator(lambda source: by_source[source].value(), draw_seed)
-        output: fx.Node = outputs_of(derived.graph)[0]
-        value = evaluate(output, "")
-        known = versions, store.placement.own(value, frame.sharding_of(derived, value.shape))
-        for slot in slots:
-            slot.remember(key, known if slot is slots[0] else None)
-    return known[1]

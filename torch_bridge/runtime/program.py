@@ -57,6 +57,7 @@ class Program:
         self.conditions: list[Condition] = []
         self.compiler_options = dict(compiler_options)
         self.executable: Any = None
+        self.constants: dict[Any, Any] = {}  # The arrays of derived sources that read no tensor.
         first = [donation.position for donation in self._replaced]
         self._order = first + sorted(set(range(len(outputs_of(graph)))) - set(first))
         self._positions = sorted(range(len(self._order)), key=self._order.__getitem__)

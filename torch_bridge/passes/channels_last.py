@@ -1,0 +1,115 @@
+"""Carries the channels-last layout from one convolution to the next."""
+
+import operator
+from typing import Any
+
+import torch
+from torch import fx
+
+from torch_bridge.graph import Spec, pruned
+from torch_bridge.ops.channels_last import convolution, group_norm, per_channel
+from torch_bridge.ops.registry import overloads
+from torch_bridge.passes.editing import Editor, calls, dtype, first_result, shape
+
+aten = torch.ops.aten
+_PER_CHANNEL = [
+    overload
+    for name in (
+        "max_pool2d_with_indices", "avg_pool2d", "_adaptive_avg_pool2d", "upsample_nearest2d",
+        "upsample_bilinear2d", "reflection_pad2d", "replication_pad2d",
+    )
+    for overload in overloads(name)
+]  # fmt: skip
+_REDUCTIONS = (aten.mean.dim, aten.sum.dim_IntList, aten.amax.default)
+_UNTAGGED_POINTWISE = [
+    overload
+    for name in ("_to_copy", "gelu", "hardswish", "hardsigmoid", "hardtanh", "leaky_relu", "mish")
+    for overload in overloads(name)
+]
+
+
+def _to_last(rank: int) -> list[int]:
+    return [0, *range(2, rank), 1]
+
+
+def _to_first(rank: int) -> list[int]:
+    return [0, rank - 1, *range(1, rank - 1)]
+
+
+def _turned(spec: Spec) -> Spec:
+    return Spec(tuple(spec.shape[axis] for axis in _to_last(len(spec.shape))), spec.dtype)
+
+
+class _Rewriter:
+    def __init__(self) -> None:
+        self._last: dict[fx.Node, fx.Node] = {}  # Nodes that are a permutation of one of these.
+
+    def visit(self, node: fx.Node) -> None:
+        edit = Editor(node)
+        takers = [node] if isinstance(node.meta["spec"], Spec) else first_result(node)
+        if not takers or not calls(node, node.target) or "stream" in node.meta:
+            return
+        spec = takers[0].meta["spec"]
+        if not isinstance(spec, Spec) or len(spec.shape) < 3 or 0 in spec.shape:
+            return
+        result = self._rewritten(node, edit, _turned(spec))
+        if result is not None:
+            restored = edit.permute(result, _to_first(len(spec.shape)))
+            self._last[restored] = result
+            for taker in takers:
+                taker.replace_all_uses_with(restored)
+
+    def _operand(self, edit: Editor, node: fx.Node, rank: int) -> fx.Node:
+        if not shape(node):
+            return node
+        if node in self._last and len(shape(node)) == rank:
+            return self._last[node]
+        full = edit.reshape(node, [1] * (rank - len(shape(node))) + list(shape(node)))
+        return edit.permute(full, _to_last(rank))
+
+    def _rewritten(self, node: fx.Node, edit: Editor, spec: Spec) -> fx.Node | None:
+        rank = len(spec.shape)
+        args: Any = node.args
+        if calls(node, aten.convolution.default) and not args[6] and 0 not in shape(args[0]):
+            kernel = edit.permute(args[1], [*range(2, rank), 1, 0])
+            kernel.meta["prepare"] = True
+            x = self._operand(edit, args[0], rank)
+            return edit.add(convolution, spec, x, kernel, *args[2:6], args[8])
+        if not any(n in self._last and len(shape(n)) == rank for n in node.all_input_nodes):
+            return None
+        if torch.Tag.pointwise in getattr(node.target, "tags", ()) or calls(
+            node, *_UNTAGGED_POINTWISE
+        ):
+            if not isinstance(node.meta["spec"], Spec):
+                return None
+            args, kwargs = fx.map_arg((args, node.kwargs), lambda n: self._operand(edit, n, rank))
+            return edit.add(node.target, spec, *args, **kwargs)
+        position = _to_first(rank)
+        if calls(node, aten.cat.default) and all(len(shape(n)) == rank for n in args[0]):
+            parts = [self._operand(edit, part, rank) for part in args[0]]
+            return edit.add(node.target, spec, parts, position[args[1]])
+        if not isinstance(args[0], fx.Node) or (x := self._last.get(args[0])) is None:
+            return None
+        if calls(node, aten.slice.Tensor):
+            return edit.add(node.target, spec, x, position[args[1]], *args[2:])
+        if calls(node, *_REDUCTIONS) and args[1] and args[2]:
+            return edit.add(
+                node.target, spec, x, [position[d] for d in args[1]], True, **node.kwargs
+            )
+        if calls(node, aten.constant_pad_nd.default) and len(args[1]) <= 2 * (rank - 2):
+            return edit.add(node.target, spec, x, [0, 0, *args[1]], args[2])
+        if calls(node, aten.native_group_norm.default):
+            return edit.add(group_norm, spec, x, args[1], args[2], args[6], args[7])
+        if calls(node, *_PER_CHANNEL) and rank == 4 and dtype(x).is_floating_point:
+            results = 1 if isinstance(node.meta["spec"], Spec) else 2
+            return edit.add(per_channel, spec, x, node.target, list(args[1:]), results)
+        return None
+
+
+def channels_last(graph: fx.Graph) -> fx.Graph:
+    """Changes the graph in place too."""
+    rewriter = _Rewriter()
+    for node in list(graph.nodes):
+        if node.op == "call_function" and node.target is not operator.getitem:
+            rewriter.visit(node)
+    return pruned(graph)

@@ -1,0 +1,62 @@
+"""Removes copies and chains of reshapes, and computes equal nodes once.
+
+XLA would do the same, but later passes need to see through them, and each costs time to trace.
+"""
+
+from typing import Any
+
+import torch
+from torch import fx
+
+from torch_bridge.graph import describe, pruned
+from torch_bridge.passes.editing import calls, shape
+
+aten = torch.ops.aten
+_COPIES = (aten.clone.default, aten.alias.default, aten.detach.default, aten._to_copy.default)
+_RESHAPES = (
+    aten.view.default, aten._unsafe_view.default, aten.unsqueeze.default, aten.squeeze.default,
+    aten.squeeze.dim, aten.squeeze.dims,
+)  # fmt: skip
+
+
+def _is_reshape(node: Any) -> bool:
+    if calls(node, aten.transpose.int, aten.permute.default, aten.t.default):
+        # Moving axes of length 1 moves no element.
+        before, after = ([n for n in shape(x) if n != 1] for x in (node.args[0], node))
+        return before == after and len(set(before)) == len(before) and node.target != aten.t.default
+    return calls(node, *_RESHAPES)
+
+
+def _equivalent(node: fx.Node) -> Any:
+    """An earlier node with the same value, if it is plain that there is one."""
+    source: Any = node.args[0] if node.args else None
+    if _is_reshape(node):
+        while calls(source, aten.view.default):
+            source = source.args[0]
+        node.target, node.args = aten.view.default, (source, list(shape(node)))
+    elif calls(node, aten.t.default) and calls(source, aten.t.default):
+        return source.args[0]
+    elif not calls(node, *_COPIES):
+        return None
+    return source if source.meta["spec"] == node.meta["spec"] else None
+
+
+def simplify(graph: fx.Graph) -> fx.Graph:
+    """The graph without needless nodes."""
+    graph = pruned(graph)
+    seen: dict[Any, fx.Node] = {}
+    for node in list(graph.nodes):
+        if node.op != "call_function":
+            continue
+        twin = _equivalent(node)
+        if twin is None and not node.meta.get("host") and isinstance(node.target, _SHAREABLE):
+            key = node.target, describe((node.args, node.kwargs), id), node.meta.get("stream")
+            twin = seen.setdefault(key, node)
+        if twin is not None and twin is not node:
+            node.replace_all_uses_with(twin)
+            graph.erase_node(node)
+    return pruned(graph)
+
+
+# Operators of our own are left alone: a barrier, say, is there to keep equal nodes apart.
+_SHAREABLE = (torch._ops.OpOverload, type(len))
