@@ -11,11 +11,13 @@ if TYPE_CHECKING:
     from torch_bridge.extension.jax_op import jax_op
     from torch_bridge.extension.rules import register_rule
     from torch_bridge.functional import to_jax
+    from torch_bridge.interop import extract_jax
     from torch_bridge.module import JittableModule
 
 # Imported on first use, so that importing is quick and `load` works without torch.
 _HOMES = {
     "JittableModule": "module",
+    "extract_jax": "interop",
     "jax_op": "extension.jax_op",
     "load": "export.loader",
     "register_rule": "extension.rules",
@@ -26,6 +28,7 @@ __all__ = [
     "BridgeError",
     "BridgeWarning",
     "JittableModule",
+    "extract_jax",
     "jax_op",
     "load",
     "register_rule",

@@ -3,8 +3,10 @@
 import copy
 import dataclasses
 import functools
+import importlib
 import inspect
 import os
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
@@ -12,6 +14,7 @@ import jax
 import torch
 from torch import nn
 
+from torch_bridge.capture.trace import is_capturing
 from torch_bridge.errors import BridgeError
 from torch_bridge.options import Options
 from torch_bridge.runtime.engine import Engine, Method
@@ -68,6 +71,12 @@ class JittableModule(nn.Module):
     _engine: Engine
     _jitted: dict[str, Callable[..., Any]]
     _buckets: Any
+
+    def __new__(cls, model: Any = None, *args: Any, **kwargs: Any) -> Self:
+        interop = _interop() if cls is JittableModule else None
+        return super().__new__(
+            interop.JittableModule if interop and interop.is_moved(model) else cls
+        )
 
     def __init__(
         self,
@@ -142,6 +151,9 @@ class JittableModule(nn.Module):
         self, method_or_name: Method, params: Any, buffers: Any, /, *args: Any, **kwargs: Any
     ) -> Any:
         """Call a method, or `function(model, ...)`, on the given state. It composes with JAX."""
+        if (interop := _interop()) and interop.is_involved((params, buffers, args, kwargs)):
+            state = {**params, **buffers}
+            return interop.call(self._engine, method_or_name, args, kwargs, state, keep=False)
         from torch_bridge.functional import functional_call
 
         return functional_call(self._engine, method_or_name, params, buffers, args, kwargs)
@@ -168,7 +180,7 @@ class JittableModule(nn.Module):
             return self._jitted["generate"](*args, **kwargs)
         from torch_bridge.generation import generate
 
-        return generate(self._engine, args, kwargs)
+        return generate(self._engine, args, kwargs, self._buckets)
 
     def train_step(self, loss_fn: Callable[..., Any], optimizer: Any, **options: Any) -> Any:
         """One program for `loss_fn(model, *batch)`, its gradients and an optax optimizer's update.
@@ -217,6 +229,8 @@ class JittableModule(nn.Module):
 
     def write_back(self) -> None:
         """Give the original module the wrapper's newer values, after training or JAX calls."""
+        if is_capturing():
+            return
         with self._engine.lock, jax.enable_x64():
             self._engine.store.write_back()
 
@@ -307,7 +321,24 @@ class JittableModule(nn.Module):
 
 
 def _call(engine: Any, method: str, /, *args: Any, **kwargs: Any) -> Any:
+    if (interop := _interop()) and interop.is_involved((args, kwargs)):
+        return interop.call(engine, method, args, kwargs)
+    values = (*args, *kwargs.values())
+    for value in values:
+        if type(value) is not torch.Tensor and hasattr(type(value), "is_sliding"):
+            from torch_bridge.generation.windows import counted_in_tensors
+
+            with counted_in_tensors(values):  # A cache of transformers.
+                return engine.call(method, args, kwargs)
     return engine.call(method, args, kwargs)
+
+
+def _interop() -> Any:
+    """The module that knows torchax, if the user has imported torchax."""
+    if "torchax" not in sys.modules:
+        return None
+    name = "torch_bridge.interop"
+    return sys.modules.get(name) or importlib.import_module(name)
 
 
 def _placement(model: nn.Module, options: Options) -> Placement:

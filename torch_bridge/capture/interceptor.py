@@ -102,6 +102,19 @@ class Interceptor(TorchFunctionMode):
             raise Untraceable(f"the code at {where} sets .data to another shape or dtype")
         self.tracer.recorder.attach(tensor, dataclasses.replace(alias_of(value)))
 
+    def _one_hot(self, func: Any, args: Any, kwargs: Any) -> Tensor:
+        """Under a dispatch mode, PyTorch skips its check of the classes."""
+        result, classes = func(*args, **kwargs), args[0] if args else kwargs["input"]
+        valid = (classes >= 0) & (classes < result.shape[-1])
+        torch._assert_async(valid.all(), "one_hot: a class is negative or not below num_classes")
+        return result
+
+    def _tensor_split(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """It reads the memory of a tensor of indices directly."""
+        if len(args) > 1 and isinstance(args[1], Tensor):
+            args = args[0], self._on_value(Tensor.tolist, args[1:2], {}), *args[2:]
+        return func(*args, **kwargs)
+
     def _deep_copy(self, func: Any, args: Any, kwargs: Any) -> Tensor:
         return args[0].detach().clone().requires_grad_(args[0].requires_grad)
 
@@ -114,5 +127,7 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys([Tensor.tolist, Tensor.__format__], Interceptor._on_value),
     **dict.fromkeys([Tensor.numpy, Tensor.__array__], Interceptor._numpy),
     _Tensor.data.__set__: Interceptor._set_data,
+    **dict.fromkeys([torch.tensor_split, Tensor.tensor_split], Interceptor._tensor_split),
+    torch.nn.functional.one_hot: Interceptor._one_hot,
     Tensor.__deepcopy__: Interceptor._deep_copy,
 }

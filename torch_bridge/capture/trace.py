@@ -3,6 +3,7 @@
 import contextvars
 import dataclasses
 import functools
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -27,6 +28,7 @@ from torch_bridge.signature.objects import MISSING
 from torch_bridge.signature.surroundings import Surroundings
 from torch_bridge.signature.template import Flattener, Template
 
+_one_at_a_time = threading.RLock()  # The generator and dynamo's stance belong to the process.
 _active = contextvars.ContextVar("capturing", default=False)
 is_capturing = _active.get
 
@@ -85,7 +87,7 @@ def capture(request: Request) -> Trace:
     if request.model is not None:
         names = {id(module): name for name, module in request.model.named_modules()}
     real: list[Any] = []
-    with containment.generators_restored() as state, containment.shape_errors_unlogged():
+    with _one_at_a_time, containment.generators_restored() as state:
 
         def seed() -> np.ndarray:
             following = torch.Generator().set_state(state)
@@ -102,7 +104,13 @@ def capture(request: Request) -> Trace:
         token = _active.set(True)
         grad = torch.is_grad_enabled()
         try:
-            with torch.inference_mode(False), torch.set_grad_enabled(grad):
+            with (
+                containment.shape_errors_unlogged(),
+                # Dynamo would mark each frame that it meets under our modes as never to compile.
+                torch.compiler.set_stance("force_eager"),
+                torch.inference_mode(False),
+                torch.set_grad_enabled(grad),
+            ):
                 trace = _record(request, recorder, real)
         finally:
             _active.reset(token)

@@ -15,6 +15,13 @@ from torch_bridge.lower import Lowering, key_from_seed
 from torch_bridge.ops.context import Target
 from torch_bridge.state.convert import host_copy, to_torch
 
+_RESHAPES = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
+
+
+def _concrete(value: Any) -> Any:
+    symbolic = isinstance(value, (torch.SymInt, torch.SymFloat, torch.SymBool))
+    return value.node.hint if symbolic else value
+
 
 @contextlib.contextmanager
 def really() -> Iterator[None]:
@@ -60,7 +67,10 @@ class Evaluator:
                 return self._value_of(source).detach().to(node.meta["spec"].dtype)
             return self._draw(node, self._seed())
         args, kwargs = fx.map_arg((node.args, node.kwargs), self._values.__getitem__)
-        return node.target(*args, **kwargs)  # type: ignore[operator]
+        args, kwargs = fx.node.map_aggregate((args, kwargs), _concrete)
+        # A graph does not promise the strides that `view` needs.
+        target: Any = torch.reshape if node.target in _RESHAPES else node.target
+        return target(*args, **kwargs)
 
     def _draw(self, node: fx.Node, seed: Any) -> Any:
         """Random numbers come from the rule, so that the program will draw the same ones."""

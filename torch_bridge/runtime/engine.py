@@ -59,6 +59,7 @@ class Engine:
         self.store = Store(model, placement, options.dedup_parameters)
         self.scanner = Scanner(self.store)
         self.compiler = Compiler(options, placement, self.stats)
+        self.pure_calls: dict[Any, Any] = {}  # What functional.pure keeps for each key.
         self._families: collections.OrderedDict[Key, _Family] = collections.OrderedDict()
         self._captures: collections.Counter[Any] = collections.Counter()
         self._last_key: dict[Any, Key] = {}
@@ -83,7 +84,11 @@ class Engine:
 
     def call(self, method: Method, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Make a call through its program."""
-        if is_capturing():
+        if is_capturing():  # This module is part of a larger one that is wrapped too.
+            if self.store.ahead():
+                raise Untraceable(
+                    "an inner wrapped module has newer weights; call its write_back()"
+                )
             return self.function(method)(*args, **kwargs)
         arguments = None
         with self.lock:
@@ -236,7 +241,8 @@ class Engine:
     def capture(self, method: Method, frame: Frame, with_layouts: bool = False) -> Trace:
         """Trace a call on its present values. The caller holds the lock."""
         arguments = frame.arguments
-        device = next((t.device for t in frame.scan.tensors), torch.device("cpu"))
+        plain = (t for t in frame.scan.tensors if type(t) in (torch.Tensor, torch.nn.Parameter))
+        device = next((t.device for t in plain if not t.is_meta), torch.device("cpu"))
         forms = []
         for tensor, (shape, dtype, requires_grad) in zip(arguments.tensors, arguments.specs):
             form = Form(tuple(shape), dtype, requires_grad, device=device)

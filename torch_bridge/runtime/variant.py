@@ -15,6 +15,7 @@ from torch_bridge.runtime import autograd, delivery, writes
 from torch_bridge.runtime.compiler import Compiler
 from torch_bridge.runtime.frame import Frame
 from torch_bridge.runtime.program import Donation, Program
+from torch_bridge.signature.arguments import Donated
 from torch_bridge.signature.template import TENSOR
 from torch_bridge.state.store import BUFFERS, PARAMS
 from torch_bridge.state.watch import Geometry
@@ -42,6 +43,7 @@ class Variant:
             for name, _, template in frame.arguments.leaves()
             if type(template) is tuple and template[0] == TENSOR
             if compiler.options.donates(name + 2 if isinstance(name, int) else -1, str(name))
+            or type(frame.arguments.kwargs.get(str(name))) is Donated
         }
 
     def plain(self, frame: Frame) -> Program:

@@ -28,6 +28,10 @@ def require_plain(tensor: torch.Tensor) -> None:
         raise Untraceable("sparse, nested and quantized tensors have no form in JAX")
 
 
+class Donated(tuple[Any, ...]):
+    """A keyword argument whose JAX arrays the caller gives up to the program."""
+
+
 class Arguments:
     """Arguments taken apart. `key` is the same for torch tensors and for JAX arrays."""
 

@@ -15,6 +15,7 @@ import types
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 import torch
 from torch._C._dynamo.guards import dict_version
@@ -296,6 +297,8 @@ def _parts_of_callable(value: Any) -> list[tuple[str, Any]]:
         return [("function", value.func), ("args", value.args), ("keywords", value.keywords)]
     if isinstance(value, (staticmethod, classmethod)):
         return [("method", value.__func__)]
+    if isinstance(value, (jax.custom_vjp, jax.custom_jvp)):
+        return [(name, getattr(value, name, None)) for name in ("fun", "fwd", "bwd", "jvp")]
     if isinstance(value, property):
         return [("getter", value.fget)]
     if isinstance(value, functools.cached_property):
