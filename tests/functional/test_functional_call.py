@@ -1,0 +1,84 @@
+"""functional_call, and calls of the wrapper from inside JAX."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+import torch
+from helpers import as_torch, mlp, same
+from torch import nn
+
+from torch_bridge import BridgeError, JittableModule
+
+
+def tied():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4))
+    model[2].weight = model[0].weight
+    return model
+
+
+def doubled(model):
+    return {name: (2 * p).detach().requires_grad_() for name, p in model.named_parameters()}
+
+
+@pytest.mark.parametrize("dedup", [True, False])
+@pytest.mark.parametrize("method", ["forward", lambda model, x: model(x)])
+def test_arrays_tensors_and_tracers(method, dedup):
+    model, x = tied(), torch.randn(2, 4)
+    fast = JittableModule(model, dedup_parameters=dedup)
+    params = jax.tree.map(lambda p: 2 * p, fast.params)
+    want = torch.func.functional_call(model, doubled(model), x)
+
+    def call(params, x):
+        return fast.functional_call(method, params, fast.buffers, x)
+
+    same(call(params, x), want)
+    same(as_torch(call(params, x.numpy())), want)
+    same(as_torch(jax.jit(call)(params, x.numpy())), want)
+    same(as_torch(jax.jit(lambda: call(params, x.numpy()))()), want)
+    same(fast(x), model(x))
+
+
+def test_gradients_in_both_frameworks():
+    model, x = tied(), torch.randn(2, 4)
+    fast, ours, theirs = JittableModule(model), doubled(model), doubled(model)
+    torch.func.functional_call(model, theirs, x).sum().backward()
+    fast.functional_call("forward", ours, {}, x).sum().backward()
+    arrays = {name: p.detach().numpy() for name, p in ours.items()}
+    gradients = jax.grad(lambda p: fast.functional_call("forward", p, {}, x).sum())(arrays)
+    for name, want in theirs.items():
+        same(ours[name].grad, want.grad)
+        same(as_torch(gradients[name]), want.grad)
+
+
+def test_the_wrappers_state_and_the_callers_arrays_stay():
+    model, x = nn.BatchNorm1d(4), torch.randn(5, 4)
+    fast = JittableModule(model)
+    buffers = fast.buffers
+    fast.functional_call("forward", fast.params, buffers, x)
+    jax.jit(lambda b: fast.functional_call("forward", fast.params, b, x))(buffers)
+    assert buffers["running_mean"].sum() == 0 == fast.state_dict()["num_batches_tracked"]
+
+
+def test_a_key_is_taken_by_keyword():
+    fast, ones = JittableModule(nn.Dropout(0.5)), jnp.ones(32)
+    call = jax.jit(lambda key: fast.functional_call("forward", {}, {}, ones, rng=key))
+    direct = fast.functional_call("forward", {}, {}, ones, rng=jax.random.key(0))
+    assert (call(jax.random.key(0)) == direct).all() and 0 < direct.sum() < 64
+
+
+def test_the_wrapper_on_tracers():
+    model, x = mlp(), torch.randn(2, 4, requires_grad=True)
+    fast = JittableModule(model)
+    model(x).sum().backward()
+    same(as_torch(jax.jit(jax.grad(lambda x: fast(x).sum()))(x.detach().numpy())), x.grad)
+    same(fast(x), model(x))
+    with pytest.raises(BridgeError, match="changes running_mean.*to_jax"):
+        jax.jit(JittableModule(nn.BatchNorm1d(4)))(x.detach().numpy())
+
+
+def test_bad_state_is_named():
+    fast, x = JittableModule(mlp()), torch.randn(2, 4)
+    with pytest.raises(BridgeError, match="no entry 'wieght'"):
+        fast.functional_call("forward", {"wieght": x}, {}, x)
+    with pytest.raises(BridgeError, match="no method 'encode'"):
+        fast.functional_call("encode", {}, {}, x)
