@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from helpers import agree, pair, same_state
 from with_gradients import compiled, matches
 
 from torch_bridge import BridgeError
@@ -60,6 +61,13 @@ def test_embedding_bag_with_empty_bags_and_padding(mode):
     fast = matches(bag, indices, offsets, *scales)
     with pytest.raises(IndexError):
         fast(indices + 1, offsets, *scales)
+
+
+def test_max_norm_rescales_the_rows_that_are_read():
+    fast, reference = pair(torch.nn.Embedding(5, 3, max_norm=1.0), strict=True)
+    with torch.no_grad():
+        agree(fast, reference, torch.tensor([[1, 3], [3, 0]]))
+    same_state(fast, reference)
 
 
 @pytest.mark.parametrize("p", [1.0, 2.0, 3.0, torch.inf])

@@ -118,3 +118,14 @@ def _scales_backward(
 ) -> Array:
     bag, _ = _members(indices, offsets, grad.shape[0], padding)
     return (_rows(grad, bag) * _rows(weight, indices)).sum(1)
+
+
+@rule("embedding_renorm")
+def _renorm(ctx: Context, weight: Array, indices: Array, most: float, p: float) -> Array:
+    """What `max_norm` does to the rows that a lookup reads."""
+    size = weight.shape[0]
+    ctx.check_range(indices, -size, size, "embedding: index {} is out of range")
+    rows = widen(weight[indices.ravel()])
+    norms = jnp.linalg.norm(rows, p, axis=1, keepdims=True)
+    rows = jnp.where(norms > most, rows * (most / (norms + 1e-7)), rows)
+    return weight.at[indices.ravel()].set(rows.astype(weight.dtype))
