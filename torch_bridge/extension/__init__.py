@@ -1,0 +1,1 @@
+"""JAX code of a user's own inside a model: operators, and rules for operators."""

@@ -1,0 +1,1 @@
+"""Tiled kernels: each is written once, and runs in Pallas or as loops in XLA."""
