@@ -1,0 +1,1 @@
+"""Compares the bridge with eager PyTorch, from Python and from the shell."""
