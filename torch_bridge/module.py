@@ -139,6 +139,13 @@ class JittableModule(nn.Module):
 
     # Compiled calls
 
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        # Hooks for all modules run around the model, inside the program, and not again here.
+        forward_hooks = self._forward_hooks or self._forward_pre_hooks
+        if forward_hooks or self._backward_hooks or self._backward_pre_hooks:
+            return super().__call__(*args, **kwargs)
+        return self.forward(*args, **kwargs)
+
     def jittable_call(self, method_name: str, /, *args: Any, **kwargs: Any) -> Any:
         """Call a method of the model through its compiled program."""
         return _call(self._buckets or self._engine, method_name, *args, **kwargs)

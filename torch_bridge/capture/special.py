@@ -35,6 +35,14 @@ def lift(tracer: "Tracer", tensor: torch.Tensor) -> torch.Tensor:
     return tracer.recorder.bind(blank, node)
 
 
+def lift_number(tracer: "Tracer", number: Any) -> torch.Tensor:
+    """Autograd conjugates the scalars of complex arithmetic as if they were tensors."""
+    with really():
+        wide = {float: torch.float64, complex: torch.complex128}.get(type(number))
+        tensor = torch.tensor(number, dtype=wide)
+    return lift(tracer, tensor)
+
+
 def _item(tracer: "Tracer", tensor: torch.Tensor) -> Any:
     value = tracer.recorder.read_value(tensor)
     with really():

@@ -125,6 +125,7 @@ def _record(request: Request, recorder: Recorder, real: list[Any]) -> Trace:
     first_autograd_node = torch._C._autograd._get_sequence_nr()
     inputs = Inputs(recorder, request.argument_forms, surroundings, request.forms)
     real.append(inputs.real)
+    grad = torch.is_grad_enabled()
     tracer = Tracer(recorder, inputs)
     interceptor = Interceptor(tracer)
     args, kwargs, objects = request.arguments.rebuild(inputs.arguments)
@@ -139,6 +140,8 @@ def _record(request: Request, recorder: Recorder, real: list[Any]) -> Trace:
             except Exception as error:
                 in_operator = tracer.failed_at is not None and tracer.failed_at[0] is error
                 raise ModelError(tracer.failed_at[1] if in_operator else None) from error  # type: ignore[index]
+            if torch.is_grad_enabled() != grad:
+                raise Untraceable("the call leaves grad mode changed")
             if interceptor.refusal is not None:
                 raise interceptor.refusal
             with torch._C.DisableTorchFunction():

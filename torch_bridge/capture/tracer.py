@@ -77,6 +77,8 @@ class Tracer(TorchDispatchMode):
         if str(named.get("device")) == "meta":
             named["device"] = torch.device("cpu")
         args, kwargs = schema.arrange(named)
+        if schema.is_view and not isinstance(args[0], torch.Tensor):
+            args[0] = special.lift_number(self, args[0])
         if operator in special.HANDLERS:
             return special.HANDLERS[operator](self, *args, **kwargs)
         if schema.is_composite and (

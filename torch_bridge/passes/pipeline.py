@@ -9,6 +9,7 @@ from torch_bridge.graph import Spec, pruned
 from torch_bridge.ops.context import Target
 from torch_bridge.passes.batch_norm import fold_batch_norm
 from torch_bridge.passes.channels_last import channels_last
+from torch_bridge.passes.epilogues import fuse_epilogues, wants_epilogues
 from torch_bridge.passes.hoist import hoist
 from torch_bridge.passes.products import prepare_products
 from torch_bridge.passes.simplify import simplify
@@ -30,7 +31,7 @@ def optimize(
             graph = prepare_products(graph, weights)
         if weights:
             graph = hoist(graph, weights)
-    return graph
+    return fuse_epilogues(graph) if wants_epilogues(target) else graph
 
 
 def _has_symbolic_sizes(graph: fx.Graph) -> bool:

@@ -14,7 +14,7 @@ from torch_bridge.errors import Untraceable
 from torch_bridge.graph import outputs_of
 from torch_bridge.passes.hoist import Derived
 from torch_bridge.runtime.program import Program
-from torch_bridge.state.convert import host_view
+from torch_bridge.state.convert import host_copy, host_view
 from torch_bridge.state.slot import Slot
 from torch_bridge.state.store import Store
 
@@ -33,11 +33,9 @@ def _compute(store: Store, derived: Derived, slots: Sequence[Slot]) -> jax.Array
         value = Evaluator(lambda position: slots[position].value(), draw_seed)(output, "")
     except (RuntimeError, IndexError) as error:  # The eager call raises it with its source line.
         raise Untraceable(f"{error}, at {output.meta.get('where')}") from error
-    placement = store.placement
-    sharding = placement.argument_sharding(value.shape)
-    if value._base is None and output.target is torch.ops.aten.cat.default:  # Nobody else has it.
-        return jax.device_put(host_view(value), sharding)
-    return placement.own(value, sharding)
+    sharding = store.placement.argument_sharding(value.shape)
+    fresh = output.target is torch.ops.aten.cat.default  # Then JAX can have its memory as it is.
+    return jax.device_put(host_view(value) if fresh else host_copy(value), sharding)
 
 
 def derive(

@@ -241,8 +241,7 @@ class Engine:
     def capture(self, method: Method, frame: Frame, with_layouts: bool = False) -> Trace:
         """Trace a call on its present values. The caller holds the lock."""
         arguments = frame.arguments
-        plain = (t for t in frame.scan.tensors if type(t) in (torch.Tensor, torch.nn.Parameter))
-        device = next((t.device for t in plain if not t.is_meta), torch.device("cpu"))
+        device = frame.scan.device
         forms = []
         for tensor, (shape, dtype, requires_grad) in zip(arguments.tensors, arguments.specs):
             form = Form(tuple(shape), dtype, requires_grad, device=device)

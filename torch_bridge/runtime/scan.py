@@ -29,6 +29,12 @@ class Scan:
         self.tensors = surroundings.tensors
         self._geometry = Geometry([tensor for tensor in self.tensors if _is_dense(tensor)])
 
+    @property
+    def device(self) -> torch.device:
+        """Where the model's code expects its arguments."""
+        dense = (t.device for t in self.tensors if _is_dense(t) and not t.is_meta)
+        return next(dense, torch.device("cpu"))
+
     def is_current(self) -> bool:
         """Whether a new scan would find the same."""
         return self.surroundings.unchanged() and self._geometry.unchanged()

@@ -8,7 +8,7 @@ import torch
 from jax.sharding import Sharding, SingleDeviceSharding
 
 from torch_bridge.errors import BridgeError
-from torch_bridge.state.convert import host_copy, host_view
+from torch_bridge.state.convert import host_view
 
 _ALIGNMENT = 64  # XLA on the CPU copies memory that is not aligned to this.
 
@@ -53,10 +53,15 @@ class Placement:
     def own(self, value: Any, sharding: Sharding) -> jax.Array:
         """A copy of a tensor or an array that is ours to donate."""
         if not isinstance(value, torch.Tensor):
-            return jnp.copy(jax.device_put(value, sharding))
-        if value.is_cuda and self.platform == "cuda":
-            return jnp.copy(jax.device_put(jnp.from_dlpack(value.detach().contiguous()), sharding))
-        return jax.device_put(host_copy(value), sharding)
+            array = jax.device_put(value, sharding)
+        elif value.is_cuda and self.platform == "cuda":
+            array = jnp.from_dlpack(value.detach().contiguous())
+        elif self.platform == "cpu":
+            array = jax.device_put(host_view(value.detach()), sharding)
+        else:
+            return jax.device_put(host_view(value.detach()), sharding).block_until_ready()
+        # Only a copy between two of JAX's arrays is sure to be one, and to be reused if donated.
+        return jax.device_put(array, sharding, may_alias=False).block_until_ready()
 
     def can_share(self, tensor: torch.Tensor) -> bool:
         """Whether `share` gives an array in the tensor's own memory."""
