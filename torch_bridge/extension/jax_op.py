@@ -42,7 +42,7 @@ class JaxOp(functools.partial):
         self._read: list[Value] = []
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling():  # Dynamo would try to follow JAX's tracing.
+        if "torch._dynamo" in sys.modules:  # Under torch.compile, it would follow JAX's tracing.
             return torch.compiler.disable(self._call)(args, kwargs)
         return self._call(args, kwargs)
 

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from torch_bridge.kernels.jaxprs import equations
+from torch_bridge.kernels.portable import evaluate, fits_in_kernel
 from torch_bridge.kernels.runners import run
 from torch_bridge.kernels.sweep import Backend, Sweep
 
@@ -17,13 +17,6 @@ from torch_bridge.kernels.sweep import Backend, Sweep
 Epilogue = Callable[..., Sequence[Array]]
 
 BLOCKS = {"mosaic": {"m": 256, "n": 256, "k": 512}, "triton": {"m": 64, "n": 64, "k": 32}}
-_BOTH = """
-    abs add and broadcast_in_dim convert_element_type cos custom_jvp_call div eq exp ge gt
-    integer_pow jit le log log1p logistic lt max min mul ne neg not or pow rsqrt select_n sign sin
-    sqrt square stop_gradient sub tanh
-"""
-# What each compiler can have inside a kernel.
-_PRIMITIVES = {"mosaic": {*_BOTH.split(), "erf"}, "triton": {*_BOTH.split(), "expm1"}}
 
 
 def _as_it_is(accumulated: Array) -> list[Array]:
@@ -57,11 +50,15 @@ def _forward(product: Product, left: Array, right: Array, *operands: Array) -> l
     whole = jax.ShapeDtypeStruct((sizes["m"], sizes["n"]), np.float32)
     with jax.enable_x64(False):
         jaxpr = jax.make_jaxpr(product.epilogue)(whole, *operands)
-    if any(step.primitive.name not in _PRIMITIVES[backend.form] for step in equations(jaxpr)):
+    if not fits_in_kernel(jaxpr, backend.form):
         return list(product.epilogue(product.bare(left, right), *operands))
 
     def step(_: Any, carried: Sequence[Array], *tiles: Array) -> list[Array]:
         return [carried[0] + backend.dot(tiles[0], tiles[1], product.contracted)]
+
+    def finish(carried: Sequence[Array], *tiles: Array) -> list[Array]:
+        given = [*carried, *tiles]
+        return evaluate(jax.make_jaxpr(product.epilogue)(*given), backend.form, given)
 
     sweep = Sweep(
         name="matmul",
@@ -72,7 +69,7 @@ def _forward(product: Product, left: Array, right: Array, *operands: Array) -> l
         inputs=[(left, "mk" if first else "km"), (right, "nk" if second else "kn")],
         start=[("mn", np.float32(0))],
         step=step,
-        finish=lambda carried, *tiles: product.epilogue(carried[0], *tiles),
+        finish=finish,
         outputs=[(result.dtype, "mn") for result in jaxpr.out_avals],
         extras=[(operand, "mn") for operand in operands],
     )

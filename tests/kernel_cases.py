@@ -1,0 +1,77 @@
+"""What the tests of kernels share."""
+
+import contextlib
+import copy
+from unittest import mock
+
+import jax
+import numpy as np
+import torch
+from helpers import grads, same
+
+from torch_bridge import JittableModule
+from torch_bridge.dtypes import exact_dtype
+from torch_bridge.graph import inputs_of
+from torch_bridge.kernels import attention, matmul
+from torch_bridge.lower import Lowering
+from torch_bridge.ops import kernels
+from torch_bridge.ops.context import Target
+from torch_bridge.passes.epilogues import fuse_epilogues
+from torch_bridge.signature.arguments import Arguments
+
+CUSTOM_CALLS = {"tpu": "tpu_custom_call", "cuda": "triton"}
+
+
+@contextlib.contextmanager
+def small_tiles(form="mosaic"):
+    """The CPU interprets this form of the kernels, with tiles so small that tests need several."""
+    with (
+        mock.patch.dict(kernels.FORMS, cpu=form),
+        mock.patch.dict(matmul.BLOCKS, {form: dict.fromkeys("mnk", 16)}),
+        mock.patch.dict(attention.BLOCKS, {form: (32, 16), "xla": (16, 24)}),
+    ):
+        try:
+            yield
+        finally:
+            matmul._jitted.clear_cache()
+            attention._jitted.clear_cache()
+
+
+def outcome(module, inputs, **kwargs):
+    """The outputs, and the gradients of the inputs and parameters under a fixed cotangent."""
+    inputs = [x.detach().clone().requires_grad_(x.requires_grad) for x in inputs]
+    outputs = [y for y in jax.tree.leaves(module(*inputs, **kwargs)) if y.requires_grad]
+    cotangents = [torch.arange(y.numel()).cos().view(y.shape).to(y.dtype) for y in outputs]
+    torch.autograd.backward(outputs, cotangents)
+    return outputs, [x.grad for x in inputs], list(grads(module).values())
+
+
+def agree_with_gradients(module, *inputs, options=None, **tolerances):
+    reference = copy.deepcopy(module)
+    wrapped = JittableModule(module, strict=True, **(options or {}))
+    same(outcome(wrapped, inputs), outcome(reference, inputs), **tolerances)
+    return wrapped
+
+
+def graph_of(module, *inputs):
+    """The captured graph of a call without gradients."""
+    engine = JittableModule(module)._engine
+    with torch.no_grad():
+        frame, _ = engine.frame("forward", Arguments(inputs, {}))
+        return engine.capture("forward", frame).graph
+
+
+def lowered_for(platform, module, *inputs):
+    """The text of the forward and backward pass with the kernels on, lowered for a platform."""
+    graph = fuse_epilogues(graph_of(module, *inputs))
+    specs = [node.meta["spec"] for node in inputs_of(graph)]
+    structs = [jax.ShapeDtypeStruct(spec.shape, exact_dtype(spec.dtype)) for spec in specs]
+
+    def total(*arrays):
+        results = Lowering(Target(platform, kernels="pallas")).run(graph, *arrays)
+        return sum(result.astype(np.float32).sum() for result in results)
+
+    floats = [number for number, spec in enumerate(specs) if spec.dtype.is_floating_point]
+    with jax.enable_x64():
+        traced = jax.jit(jax.value_and_grad(total, floats)).trace(*structs)
+        return traced.lower(lowering_platforms=(platform,)).as_text()
