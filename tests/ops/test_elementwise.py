@@ -96,3 +96,14 @@ _tensors = st.builds(
 @hypothesis.given(_tensors, _tensors | st.sampled_from([True, 2, 2.5]))
 def test_promotion(left, right):
     matches(lambda x, y: (x + y, x * y, x / y, x < y, torch.where(x > 0, x, y)), left, right)
+
+
+@pytest.mark.xfail(reason="XLA simplifies these as if floats were real numbers")
+@cases(
+    masked_infinity=(lambda x, mask: x * mask, t([INF, 1.0]), t([False, True])),
+    rounding_by_addition=(lambda x: x + 2.0**23 - 2.0**23, t([1.25, 7.75])),
+    round_trip_through_exp=(lambda x: x.exp().log(), t([100.0, -200.0])),
+    subnormals=(lambda x: x > 0, t([1e-40, 1.0])),
+)
+def test_known_differences(function, args):
+    matches(function, *args, exact=True)

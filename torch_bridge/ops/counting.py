@@ -40,14 +40,14 @@ def _masked_select(ctx: Context, x: Array, mask: Array) -> Array:
     return read(jnp.ravel(x), [0], [positions(mask, ctx.shape[0])], 0)
 
 
-def _row_order(rows: Array) -> Array:
+def _row_order(ctx: Context, rows: Array) -> Array:
     """The lexicographic order: one stable sort for each column, from the last to the first."""
 
     def by_column(order: Array, column: Array) -> tuple[Array, None]:
         return lax.sort_key_val(column[order], order)[1], None
 
     if rows.shape[1] == 1:
-        return ascending(rows[:, 0], 0)[1]
+        return ascending(ctx, rows[:, 0], 0)[1]
     return lax.scan(by_column, lax.iota(np.int32, rows.shape[0]), rows.T, reverse=True)[0]
 
 
@@ -58,7 +58,7 @@ def _distinct(ctx: Context, x: Array, dim: int | None, *, sort: bool) -> tuple[A
     x, dim = (jnp.ravel(x), 0) if dim is None else (at_least_1d(x), axis(x, dim))
     size, length = x.shape[dim], ctx.shape[dim] if ctx.shape else 1
     rows = lax.reshape(jnp.moveaxis(x, dim, 0), (size, x.size // size))
-    order = _row_order(rows) if sort else lax.iota(np.int32, size)
+    order = _row_order(ctx, rows) if sort else lax.iota(np.int32, size)
     starts = jnp.any(run_starts(read(rows, [0], [order], 0), 0), 1)
     ctx.guard(count(starts), length)
     firsts = positions(starts, length)

@@ -1,14 +1,14 @@
 """Sorting, order statistics and searches. As in torch, NaN is larger than every number."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from torch_bridge.dtypes import promoted
+from torch_bridge.dtypes import accumulator, promoted
 from torch_bridge.ops.arrays import (
     at_least_1d,
     axis,
@@ -31,9 +31,23 @@ Pair = tuple[Array, Array]  # Values, and their positions in the input.
 _ALL_PAIRS = 2**22
 
 
-def ascending(x: Array, dim: int) -> Pair:
+def _integer_keys(x: Array) -> Array:
+    """Integers in the order of the floats, with both zeros equal and every NaN last."""
+    bits = lax.bitcast_convert_type(lax.stop_gradient(x), np.int32)
+    size = bits & 0x7FFFFFFF
+    return jnp.where(x != x, 0x7FFFFFFF, jnp.where(bits < 0, -size, size))
+
+
+def ascending(ctx: Context, x: Array, dim: int) -> Pair:
     """A stable sort."""
-    return lax.sort_key_val(x, lax.broadcasted_iota(np.int32, x.shape, dim), dim)
+    order = lax.broadcasted_iota(np.int32, x.shape, dim)
+    packs = ctx.target.platform == "cpu" and jax.enable_x64.value and not is_empty(x.shape)
+    if not packs or accumulator(x.dtype) != np.float32:
+        return lax.sort_key_val(x, order, dim)
+    # On the CPU, one array of integers sorts four times as fast as floats with their positions.
+    packed = (cast(_integer_keys(widen(x)), np.int64) << 32) | cast(order, np.int64)
+    order = cast(lax.sort(packed, dim, is_stable=False), np.int32)
+    return take_along(x, order, dim), order
 
 
 def run_starts(x: Array, dim: int) -> Array:
@@ -55,9 +69,9 @@ def _pick(ctx: Context, ordered: Pair, rank: Any, dim: int) -> Pair:
 def _sort(ctx: Context, x: Array, dim: int, descending: bool, stable: Any = None) -> Pair:
     x, dim = at_least_1d(x), axis(x, dim)
     if not descending:
-        return _shaped(ctx, *ascending(x, dim))
+        return _shaped(ctx, *ascending(ctx, x, dim))
     # Reversing before as well as after keeps equal entries in their order.
-    values, order = (lax.rev(part, [dim]) for part in ascending(lax.rev(x, [dim]), dim))
+    values, order = (lax.rev(part, [dim]) for part in ascending(ctx, lax.rev(x, [dim]), dim))
     return _shaped(ctx, values, cast(x.shape[dim] - 1, np.int32) - order)
 
 
@@ -78,7 +92,7 @@ def _topk(ctx: Context, x: Array, k: Any, dim: int, largest: bool, ordered: bool
 
 @rule("kthvalue.default")
 def _kthvalue(ctx: Context, x: Array, k: Any, dim: int, keep: bool) -> Pair:
-    return _pick(ctx, ascending(at_least_1d(x), axis(x, dim)), k - 1, axis(x, dim))
+    return _pick(ctx, ascending(ctx, at_least_1d(x), axis(x, dim)), k - 1, axis(x, dim))
 
 
 def _median(skip_nan: bool) -> Callable[..., Any]:
@@ -92,7 +106,7 @@ def _median(skip_nan: bool) -> Callable[..., Any]:
         rank = jnp.maximum(numbers - 1, 0) // 2
         if not skip_nan:
             rank = jnp.where(numbers < x.shape[dim], numbers, rank)
-        return _pick(ctx, ascending(x, dim), rank, dim)
+        return _pick(ctx, ascending(ctx, x, dim), rank, dim)
 
     return lower
 
@@ -106,7 +120,7 @@ def _mode(ctx: Context, x: Array, dim: int, keep: bool) -> Pair:
     x, dim = at_least_1d(x), axis(x, dim)
     if is_empty(x.shape):
         return full(ctx.shape, 0, x.dtype), full(ctx.shape, 0, np.int32)
-    values, order = ascending(x, dim)
+    values, order = ascending(ctx, x, dim)
     rank = lax.broadcasted_iota(np.int32, x.shape, dim)
     run = rank - lax.cummax(select(run_starts(values, dim), rank, 0, np.int32), dim)
     return _pick(ctx, (values, order), lax.expand_dims(lax.argmax(run, dim, np.int32), [dim]), dim)
@@ -156,7 +170,7 @@ def _bucketize(ctx: Context, values: Any, boundaries: Array, **options: Any) -> 
 @rule("isin")
 def _isin(ctx: Context, elements: Any, tests: Any, *, assume_unique: bool, invert: bool) -> Array:
     elements, tests = (jnp.ravel(x) for x in common(elements, tests))
-    pairs = math.prod([elements.size, tests.size])
+    pairs = elements.size * tests.size
     if not isinstance(pairs, int) or pairs <= _ALL_PAIRS:
         found = jnp.any(elements[:, None] == tests, 1)
     else:
