@@ -7,6 +7,7 @@ import contextlib
 import functools
 import importlib.util
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -20,8 +21,11 @@ from torch import nn, overrides
 from torch.utils import _python_dispatch
 
 from torch_bridge import module
+from torch_bridge.capture.trace import draw_seed
 from torch_bridge.dtypes import jax_dtype
-from torch_bridge.errors import BridgeError, missing_extra
+from torch_bridge.errors import BridgeError, BridgeWarning, missing_extra
+from torch_bridge.functional import calls, pure
+from torch_bridge.lower import key_from_seed
 from torch_bridge.options import Options
 from torch_bridge.runtime.engine import Engine, Method
 from torch_bridge.signature.template import Builder, Flattener
@@ -198,22 +202,22 @@ def call(
     engine: Engine, method: Method, args: Any, kwargs: Any, state: Any = None, keep: bool = True
 ) -> Any:
     """A call among torchax's tensors. Those in `state` get their new values if `keep`."""
-    engine.function(method)
-    flat = Flattener()
-    state = dict(state or {})
+    flat, state = Flattener(), dict(state or {})
     template = flat.describe((args, kwargs, state))
     env = next((tensor._env for tensor in flat.tensors if _is_torchax(tensor)), None)
     with _suspended():
-        if env is None and not state:
+        if env is None and all(isinstance(tensor, torch.Tensor) for tensor in flat.tensors):
+            if state:
+                method, kwargs = _on_state, {**kwargs, "_call": (method, state, False)}
             return engine.call(method, args, kwargs)
-        before = list(map(_as_array, flat.tensors))
-        builder = Builder(before, flat.code, originals=flat.objects)
-        array_args, array_kwargs, arrays = builder.build(template)
+        inputs = list(map(_as_array, flat.tensors))
+        args, kwargs, arrays = Builder(inputs, flat.code).build(template)
         sent = dict(arrays)
-        request = method, arrays, not jax.config.jax_enable_x64
-        result = engine.call(_on_state, array_args, {**array_kwargs, "_call": request})
+        kwargs["_call"] = method, arrays, not jax.config.jax_enable_x64
+        result = _run(engine, args, kwargs, inputs)
         for name, array in arrays.items() if keep else ():
-            if array is not sent[name] and _is_torchax(state[name]):
+            escapes = _is_traced(array) and not _is_traced(sent[name])
+            if array is not sent[name] and _is_torchax(state[name]) and not escapes:
                 _overwrite(state[name], _narrowed(array))
         flat = Flattener(arrays=jax.Array)
         template = flat.describe(result)
@@ -221,6 +225,33 @@ def call(
         if env is not None:
             results = env.j2t_iso(results)
         return Builder(results, flat.code, originals=flat.objects).build(template)
+
+
+def _is_traced(array: Any) -> bool:
+    return isinstance(array, jax.core.Tracer)
+
+
+def _run(engine: Engine, args: Any, kwargs: dict[str, Any], inputs: list[Any]) -> Any:
+    """Through the engine's program, unless JAX is tracing or the caller has sharded the arrays."""
+    rng = pure.as_key(kwargs.get("rng"))
+    traced = any(map(_is_traced, inputs)) or not calls._outside_jax()
+    if rng is not None:
+        del kwargs["rng"]
+    elif not traced and all(len(x.devices()) == 1 for x in inputs if isinstance(x, jax.Array)):
+        return engine.call(_on_state, args, kwargs)
+    try:
+        return pure.call(engine, _on_state, [], args, kwargs, rng)[0]
+    except BridgeError as error:
+        if "has no key" not in str(error):
+            raise
+    if traced:
+        warnings.warn(
+            "the model draws random numbers inside a JAX transformation, so a jitted function "
+            "repeats the same ones on every call. Pass rng=key, with a new key each time",
+            BridgeWarning,
+            stacklevel=4,
+        )
+    return pure.call(engine, _on_state, [], args, kwargs, key_from_seed(draw_seed()))[0]
 
 
 class JittableModule(module.JittableModule):
@@ -237,8 +268,8 @@ class JittableModule(module.JittableModule):
         super()._wrap(model, options)
         followed = _entries(self._model, options.dedup_parameters)
         state = {
-            kind: mapping({p.name: p.tensor for p in followed if p.kind == kind})
-            for kind, mapping in ((PARAMS, dict), (BUFFERS, dict))
+            kind: {p.name: p.tensor for p in followed if p.kind == kind}
+            for kind in (PARAMS, BUFFERS)
         }
         vars(self).update(_state=state, _followed=followed, _numbers={})
 
@@ -285,6 +316,7 @@ class JittableModule(module.JittableModule):
 
     def jittable_call(self, method_name: str, /, *args: Any, **kwargs: Any) -> Any:
         """Call a method of the model through its compiled program, on `params` and `buffers`."""
+        self._engine.function(method_name)
         state = {**self.params, **self._state[BUFFERS]}
         for name, _, _, tensor in self._followed:
             if state.get(name) is tensor and not _is_torchax(tensor):
@@ -297,8 +329,9 @@ class JittableModule(module.JittableModule):
     def functional_call(
         self, method_or_name: Method, params: Any, buffers: Any, /, *args: Any, **kwargs: Any
     ) -> Any:
-        """Call a method, or `function(model, ...)`, on the given state, which stays as it is."""
-        return call(self._engine, method_or_name, args, kwargs, {**params, **buffers}, keep=False)
+        """Call a method, or `function(model, ...)`, on the given state. It composes with JAX."""
+        self._engine.function(method_or_name)
+        return call(self._engine, method_or_name, args, kwargs, {**params, **buffers})
 
 
 def extract_jax(
