@@ -72,7 +72,7 @@ def test_the_wrapper_on_tracers():
     model(x).sum().backward()
     same(as_torch(jax.jit(jax.grad(lambda x: fast(x).sum()))(x.detach().numpy())), x.grad)
     same(fast(x), model(x))
-    with pytest.raises(BridgeError, match="changes running_mean.*to_jax"):
+    with pytest.raises(BridgeError, match=r"changes running_mean.*to_jax"):
         jax.jit(JittableModule(nn.BatchNorm1d(4)))(x.detach().numpy())
 
 

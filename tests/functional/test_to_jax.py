@@ -141,7 +141,7 @@ def test_complex_gradients_follow_jaxs_convention():
 def test_dropout_needs_a_key_and_its_gradient_uses_the_same_mask():
     apply, params, buffers = to_jax(nn.Dropout(0.5))
     ones = jnp.ones(64)
-    with pytest.raises(BridgeError, match="random numbers .* rng="):
+    with pytest.raises(BridgeError, match=r"random numbers .* rng="):
         apply(params, buffers, ones)
     with pytest.raises(BridgeError, match="rng= takes one key"):
         apply(params, buffers, ones, rng=3)
@@ -185,7 +185,7 @@ def test_an_index_out_of_range_raises():
         apply(params, buffers, bad)
     with pytest.raises(IndexError, match="7"):
         jax.grad(lambda p: apply(p, buffers, bad)[0].sum())(params)
-    with pytest.raises(Exception, match="BridgeIndexError.*7"):
+    with pytest.raises(Exception, match=r"BridgeIndexError.*7"):
         jax.block_until_ready(jax.jit(apply)(params, buffers, bad))
     jax.block_until_ready(jax.jit(apply)(params, buffers, bad % 4))
     unchecked = to_jax(model, checks=False)[0]

@@ -13,7 +13,7 @@ from torch import fx
 from torch_bridge.capture.backward import COTANGENT
 from torch_bridge.capture.trace import Trace
 from torch_bridge.errors import BridgeError
-from torch_bridge.graph import extract, inputs_of, outputs_of
+from torch_bridge.graph import inputs_of, outputs_of
 from torch_bridge.lower import Lowering
 from torch_bridge.ops.context import Condition
 from torch_bridge.passes import partition
@@ -132,7 +132,7 @@ class Differentiable:
         graph, numbers = partition.backward_graph(cut.backward, cut.kept, given.keys(), leaves)
         values = {(partition.RESIDUAL, n): array for n, array in enumerate(residuals)}
         values |= {(COTANGENT, position): array for position, array in given.items()}
-        outputs, _ = self._run(extract(graph, outputs_of(graph)), arrays | values, key)
+        outputs, _ = self._run(graph, arrays | values, key)
         for leaf, gradient in zip(numbers, outputs):
             number = cut.sources.get(leaf, leaf)
             gradient = jnp.conj(gradient).astype(arrays[number].dtype)
@@ -203,6 +203,6 @@ def _with_automatic_axes(function: Any, arrays: Arrays, key: Any) -> Any:
 
     with jax.sharding.use_abstract_mesh(mesh):
         whole = jax.sharding.auto_axes(function, out_sharding=NamedSharding(mesh, PartitionSpec()))
-        results, status = jax.eval_shape(whole, arrays, key)
+        results, _ = jax.eval_shape(whole, arrays, key)
         layouts = [layout(result) for result in results], NamedSharding(mesh, PartitionSpec())
         return jax.sharding.auto_axes(function, out_sharding=layouts)(arrays, key)

@@ -27,7 +27,7 @@ from torch_bridge.signature.effects import ATTRIBUTE, Effect
 from torch_bridge.signature.template import TENSOR
 
 # What JAX's 32-bit mode makes of PyTorch's indices, and NumPy of its floats.
-_CUSTOMARY = {torch.int32: torch.int64, torch.float64: torch.float32}
+CUSTOMARY = {torch.int32: torch.int64, torch.float64: torch.float32}
 
 
 def call(
@@ -50,7 +50,7 @@ def call(
         for tensor, array in given:
             arrays[sources[id(tensor)]] = state.to_array(array, "an entry of the state")
         dtypes = {number: torch_dtype(array.dtype) for number, array in arrays.items()}
-        known, full_key = vars(engine).setdefault("pure_calls", {}), (key, tuple(dtypes.items()))
+        known, full_key = engine.pure_calls, (key, tuple(dtypes.items()))
         variant = known.pop(full_key, None) or _Variant(engine, method, frame, dtypes)
         known[full_key] = variant
         if len(known) > MOST_KEYS:
@@ -107,9 +107,9 @@ class _Variant:
             return self._capture(frame, ())
         except Exception:
             given = {n: dtype for n, dtype in self._dtypes.items() if n < frame.given}
-            if _CUSTOMARY.keys().isdisjoint(given.values()):
+            if CUSTOMARY.keys().isdisjoint(given.values()):
                 raise
-            self._dtypes |= {n: _CUSTOMARY.get(dtype, dtype) for n, dtype in given.items()}
+            self._dtypes |= {n: CUSTOMARY.get(dtype, dtype) for n, dtype in given.items()}
         return self._capture(frame, ())
 
     def _capture(self, frame: Frame, wanted: Collection[int]) -> Trace:

@@ -7,7 +7,15 @@ import torch
 from torch import fx
 
 from torch_bridge.capture.backward import COTANGENT, Backward
-from torch_bridge.graph import Spec, add_node, ancestors, extract, has_condition, inputs_of
+from torch_bridge.graph import (
+    Spec,
+    add_node,
+    ancestors,
+    extract,
+    has_condition,
+    inputs_of,
+    outputs_of,
+)
 
 aten = torch.ops.aten
 RESIDUAL = "residual"
@@ -35,8 +43,7 @@ def residuals(backward: Backward, written: Container[int]) -> list[fx.Node]:
 
 def forward_graph(backward: Backward, kept: Sequence[fx.Node]) -> fx.Graph:
     """The forward pass, with `kept` after its usual outputs."""
-    conditions = [n for n in backward.graph.nodes if n < backward.boundary and has_condition(n)]
-    return extract(backward.graph, [*backward.forward, *kept], conditions)
+    return extract(backward.graph, [*backward.forward, *kept], _forward_conditions(backward))
 
 
 def backward_graph(
@@ -47,30 +54,55 @@ def backward_graph(
     What only the other outputs feed is left out, as it is in eager PyTorch: a parameter that they
     alone use gets no gradient, rather than one of zeros.
     """
-    reached = {
-        node
-        for node in backward.graph.nodes
-        if node.op == "placeholder" and node.meta["source"] in [(COTANGENT, n) for n in given]
-    }
-    for node in backward.graph.nodes:
+    gradients, guards = _reached(backward, given, wanted)
+    cut = {node: (RESIDUAL, position) for position, node in enumerate(kept)}
+    graph = extract(backward.graph, list(gradients.values()), guards, cut)
+    return _without_absent(graph, given), list(gradients)
+
+
+def joint_graph(
+    backward: Backward, given: Collection[int], wanted: Container[int]
+) -> tuple[fx.Graph, list[int]]:
+    """Both passes in one graph: the forward outputs, then the gradients of `backward_graph`."""
+    gradients, guards = _reached(backward, given, wanted)
+    outputs = [*backward.forward, *gradients.values()]
+    graph = extract(backward.graph, outputs, [*_forward_conditions(backward), *guards])
+    return _without_absent(graph, given), list(gradients)
+
+
+def _forward_conditions(backward: Backward) -> list[fx.Node]:
+    return [n for n in backward.graph.nodes if n < backward.boundary and has_condition(n)]
+
+
+def fed_by(graph: fx.Graph, given: Collection[int]) -> set[fx.Node]:
+    """The nodes that depend on the gradients of these outputs."""
+    sources = [(COTANGENT, position) for position in given]
+    reached = {node for node in inputs_of(graph) if node.meta["source"] in sources}
+    for node in graph.nodes:
         if not reached.isdisjoint(node.all_input_nodes):
             reached.add(node)
+    return reached
+
+
+def _reached(
+    backward: Backward, given: Collection[int], wanted: Container[int]
+) -> tuple[dict[int, fx.Node], list[fx.Node]]:
+    reached = fed_by(backward.graph, given)
     whole = len(given) == len(backward.outputs)
     gradients = {
         number: node
         for number, node in backward.gradients.items()
         if number in wanted and (whole or node in reached)
     }
-    cut = {node: (RESIDUAL, position) for position, node in enumerate(kept)}
-    guards = [n for n in reached if "guess" in n.meta]
-    graph = extract(backward.graph, list(gradients.values()), guards, cut)
-    return (graph if whole else _without_absent(graph, given)), list(gradients)
+    return gradients, [node for node in reached if "guess" in node.meta]
 
 
 def _without_absent(graph: fx.Graph, given: Collection[int]) -> fx.Graph:
     sources = {node: node.meta["source"] for node in inputs_of(graph)}
     cotangents = {n: s[1] for n, s in sources.items() if isinstance(s, tuple) and s[0] == COTANGENT}
     absent = {node for node, position in cotangents.items() if position not in given}
+    if not absent:
+        return graph
     present = cotangents.keys() - absent
     for node in list(graph.nodes):
         inputs = node.all_input_nodes
@@ -86,5 +118,5 @@ def _without_absent(graph: fx.Graph, given: Collection[int]) -> fx.Graph:
                 unused = dict.fromkeys(("layout", "device", "pin_memory"))
                 zeros = add_node(graph, aten.full.default, args, kwargs | unused, spec=spec)
             node.replace_input_with(missing, zeros)
-    guards = [node for node in present if "guess" in node.meta]
-    return extract(graph, list(graph.nodes)[-1].args[0], guards)
+    conditions = [node for node in graph.nodes if node not in absent and has_condition(node)]
+    return extract(graph, outputs_of(graph), conditions)

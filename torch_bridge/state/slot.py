@@ -171,6 +171,12 @@ class Slot:
         self._set(array, ahead=False)
         self._stamp = watch.stamp(self.tensor)
 
+    def release(self) -> jax.Array:
+        """Give the array up, to the slot of a tensor that replaces this one."""
+        array = self._array
+        self._set(None, ahead=False)
+        return array
+
     def write_back(self) -> None:
         """Bring the tensor up to date."""
         if self.ahead:

@@ -1,7 +1,7 @@
 """All the slots of one wrapped module, and its parameters and buffers under their names."""
 
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import jax
@@ -103,19 +103,32 @@ class Store:
             dtype = exact_dtype(array.dtype) if isinstance(array, torch.Tensor) else array.dtype
             if (tuple(array.shape), dtype) != wanted:
                 raise BridgeError(
-                    f"{kind}[{name!r}] has to have the shape {wanted[0]} and the dtype {wanted[1]}, "
+                    f"{kind}[{name!r}] needs the shape {wanted[0]} and the dtype {wanted[1]}, "
                     f"not {tuple(array.shape)} and {dtype}"
                 )
         for name, array in arrays.items():
             slot = self.slot(tensors[name])
             slot.advance(self.placement.own(array, slot.sharding))
 
-    def ahead(self) -> Iterable[Slot]:
-        """The slots whose tensors are out of date."""
-        return {slot for slot in self._slots.values() if slot.ahead and slot._tensor() is not None}
+    def refuse_double_donation(self, donated: Container[int]) -> None:
+        """Without dedup, raise if one of these tensors, given by their ids, has two entries."""
+        if self.dedup:
+            return
+        tensors = self.tensors(BUFFERS) | self.tensors(PARAMS)
+        for first, second, *_ in self.ties():
+            if id(tensors[first]) in donated:
+                raise BridgeError(
+                    f"{first!r} and {second!r} are one array, which this call would donate twice. "
+                    "Pass dedup_parameters=True, to store it once"
+                )
+
+    def ahead(self) -> list[Slot]:
+        """The slots whose tensors are out of date, in an order that all processes agree on."""
+        slots = {slot for slot in self._slots.values() if slot.ahead and slot._tensor() is not None}
+        return sorted(slots, key=lambda slot: (slot.name or "", slot.serial))
 
     def update_entries(self, entries: dict[str, Any]) -> None:
-        """In a state dict of the original, put copies of newer values in the place of stale ones."""
+        """In a state dict of the original, replace stale values by copies of the newer ones."""
         self.take_edits()
         newer = {memory_of(slot.tensor): slot for slot in self.ahead()}
         copies: dict[Any, torch.Tensor] = {}
@@ -130,5 +143,30 @@ class Store:
     def write_back(self) -> None:
         """Bring the original module up to date."""
         self.take_edits()
-        for slot in self.ahead():
-            slot.write_back()
+        stale = self.ahead()
+        if any(slot.tensor.is_meta for slot in stale):
+            self._materialize()
+            stale = self.ahead()
+        for slot in stale:
+            if not slot.tensor.is_meta:
+                slot.write_back()
+
+    def _materialize(self) -> None:
+        """A meta tensor cannot take values, so a new one takes all of its places in the module."""
+        made: dict[Slot, torch.Tensor] = {}
+        for module in self.model.modules():
+            places: Any
+            for places in (module._parameters, module._buffers):
+                for name, old in places.items():
+                    if old is None or not old.is_meta:
+                        continue
+                    slot = self.slot(old)
+                    if slot.ahead:
+                        new = slot.value().clone()
+                        if isinstance(old, torch.nn.Parameter):
+                            new = torch.nn.Parameter(new, old.requires_grad)
+                        vars(new).update(vars(old))
+                        made[slot] = new
+                        self.slot(new).name = slot.name
+                        self.slot(new).settle(slot.release())
+                    places[name] = made.get(slot, old)
