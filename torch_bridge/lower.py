@@ -91,11 +91,24 @@ class Lowering:
                     result = choose_rule(node.target, ctx, args, kwargs)(ctx, *args, **kwargs)
                 if meta.get("guess") and len(self.conditions) == reported:
                     raise ValueError("its shape depends on values, but it set no guard")
-                return _cast(result, out)
+                return _cast(self._restate(result, out, where) if self.dimension else result, out)
         except BridgeError:
             raise
         except Exception as error:
             raise Untraceable(f"the rule for {node.target} failed at {where}: {error}") from error
+
+    def _restate(self, value: Any, out: Any, where: str) -> Any:
+        """Give symbolic sizes PyTorch's form: JAX cannot see that n // 2 // 2 is n // 4."""
+        if not isinstance(out, jax.ShapeDtypeStruct):
+            return out and [self._restate(*pair, where) for pair in zip(value, out, strict=True)]
+        if not isinstance(value, jax.Array) or value.ndim != out.ndim or value.shape == out.shape:
+            return value
+        gaps = [wanted - size for size, wanted in zip(value.shape, out.shape)]
+        if any(isinstance(gap, int) and gap for gap in gaps):
+            return value
+        fault = Condition("a rule's result has another shape than PyTorch's", where, BridgeError)
+        self.conditions.append((fault, jnp.all(jnp.array([*map(jnp.asarray, gaps)]) == 0), 0))
+        return jax.lax.pad(value, jnp.zeros((), value.dtype), [(0, gap, 0) for gap in gaps])
 
     def _key(self, stream: int | None) -> jax.Array:
         if stream is None or self.key is None:

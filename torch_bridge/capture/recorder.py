@@ -9,6 +9,7 @@ import torch
 from torch import fx
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves
 
 from torch_bridge.capture import aliases
 from torch_bridge.capture.aliases import Alias, Cell
@@ -28,6 +29,11 @@ def alias_of(tensor: torch.Tensor) -> Alias:
     return alias
 
 
+def _symbols_in(value: Any) -> list[Any]:
+    kinds = (torch.SymInt, torch.SymFloat, torch.SymBool)
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, kinds)]
+
+
 class Recorder:
     """Appends nodes, and keeps the correspondence between tensors and nodes."""
 
@@ -38,7 +44,7 @@ class Recorder:
         self.fake_mode = FakeTensorMode(
             allow_fallback_kernels=False, allow_non_fake_inputs=True, shape_env=shape_env
         )
-        self.evaluate = evaluate
+        self._evaluate, self._symbolic = evaluate, shape_env is not None
         self.origin = origin
         self.here: dict[str, Any] = {}  # The origin of the operator being recorded.
         self.guesses: list[str] = []  # The lines that read a value which can change.
@@ -49,8 +55,17 @@ class Recorder:
         """Append a node. It "varies" if it can differ between calls."""
         node = add_node(self.graph, target, args, kwargs, spec=spec, **self.here, **meta)
         varying = any(given.meta["varies"] for given in node.all_input_nodes)
-        node.meta["varies"] = varying or "stream" in meta
+        sized = self._symbolic and _symbols_in((args, kwargs))
+        node.meta["varies"] = varying or "stream" in meta or bool(sized)
         return node
+
+    def evaluate(self, wanted: Any, where: str) -> Any:
+        """A nest of nodes as real tensors. What is learnt from them holds at their sizes only."""
+        if self._symbolic:
+            specs = fx.map_arg(wanted, lambda node: node.meta["spec"])
+            for size in _symbols_in(specs):
+                bool(size == size.node.hint)  # Leaves a guard.
+        return self._evaluate(wanted, where)
 
     def placeholder(self, source: Any, like: torch.Tensor) -> fx.Node:
         """Append an input."""

@@ -1,0 +1,1 @@
+"""Exports: a call as StableHLO, with its weights. Nothing that `loader` imports needs torch."""
