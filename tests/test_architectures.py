@@ -1,0 +1,70 @@
+"""Whole architectures against eager PyTorch. A fallback of any kind is not a pass."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+from architectures import ARCHITECTURES
+from helpers import same
+
+from torch_bridge import BridgeWarning, JittableModule
+from torch_bridge.signature.template import Flattener
+
+QUICK = {
+    "transformers.BertModel",
+    "transformers.LlamaForCausalLM",
+    "transformers.ResNetModel",
+    "transformers.T5ForConditionalGeneration",
+    "diffusers.DiTTransformer2DModel",
+}
+# Architectures that give eager's result by a slow path, with the words of their warning.
+FALLBACKS: dict[str, str] = {}
+
+
+def other_values(value):
+    """Another input of the same form. Rows change places, so that masks still fit their tokens."""
+    if isinstance(value, dict):
+        return {name: other_values(member) for name, member in value.items()}
+    if isinstance(value, tuple):
+        return tuple(map(other_values, value))
+    return value.flip(0) * 0.9 if value.is_floating_point() else value.flip(0)
+
+
+def assert_same_output(got, want):
+    """The same nest of objects, with each tensor's error small against its largest value."""
+    ours, theirs = Flattener(), Flattener()
+    ours.describe(got), theirs.describe(want)
+    same(got, want, rtol=0, atol=1e30)
+    for number, (a, b) in enumerate(zip(ours.tensors, theirs.tensors, strict=True)):
+        rtol = atol = 0
+        if b.is_floating_point() and b.numel():
+            assert not b.isnan().any(), "eager's own result is no reference"
+            rtol, atol = 1e-3, 1e-4 * float(b.where(b.abs() < 1e30, 0).abs().max())
+        same(a, b, rtol=rtol, atol=atol, where=f"tensor {number}")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(n, marks=() if n in QUICK else pytest.mark.sweep) for n in ARCHITECTURES],
+)
+@torch.no_grad()
+def test_architecture(name):
+    model, *inputs = ARCHITECTURES[name]()
+    reference, fast = copy.deepcopy(model), JittableModule(model)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", BridgeWarning)
+        for args, kwargs in (inputs, other_values(tuple(inputs))):
+            assert_same_output(fast(*args, **kwargs), reference(*args, **kwargs))
+    slow = [str(warning.message) for warning in caught if warning.category is BridgeWarning]
+    if name in FALLBACKS:
+        assert slow and FALLBACKS[name] in slow[0]
+        pytest.xfail(f"right, but by a fallback: {slow[0]}")
+    assert not slow, slow
+    assert not fast.stats.eager_calls and not fast.stats.host_operators
+
+
+def test_the_sweep_is_wide_and_nearly_free_of_fallbacks():
+    assert len(ARCHITECTURES) >= 100
+    assert QUICK | FALLBACKS.keys() <= ARCHITECTURES.keys()
+    assert len(FALLBACKS) <= 0.05 * len(ARCHITECTURES)
