@@ -114,7 +114,7 @@ class _Variant:
 
     def _capture(self, frame: Frame, wanted: Collection[int]) -> Trace:
         engine, sources = self._engine, state.sources(frame)
-        device = next((tensor.device for tensor in frame.scan.tensors), torch.device("cpu"))
+        device = frame.scan.device
         arguments = [
             Form(tuple(shape), self._dtypes[number], number in wanted, device=device)
             for number, (shape, _, _) in enumerate(frame.arguments.specs)

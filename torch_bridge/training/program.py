@@ -33,6 +33,7 @@ class Settings:
 
     accumulate: int
     blocks: Collection[str]
+    autocast: bool
     donate: bool
 
 
@@ -88,7 +89,6 @@ class StepProgram:
         self.written = [w.source for w in trace.writes if w.source not in names]
         self.read = [n for n in used if type(n) is int and n not in names and n not in self.written]
         self.conditions: list[Condition] = []
-        self.executable: Any = None
         self.layouts: dict[int, jax.ShapeDtypeStruct] = {}
         for number in (*names, *self.written, *self.read):
             if number < frame.given:
