@@ -8,7 +8,6 @@ import torch
 from torch import fx
 
 from torch_bridge.capture.trace import Trace
-from torch_bridge.errors import BridgeError
 from torch_bridge.graph import Spec, inputs_of, spec_of
 from torch_bridge.ops.context import Condition
 from torch_bridge.runtime import autograd, delivery, writes
@@ -71,10 +70,7 @@ class Variant:
             n: store.slot(frame.tensor(n)).tensor for n in used.keys() | written if n >= frame.given
         }
         through = [(n, used[n]) for n in used if n not in written and id(state.get(n)) in asked]
-        if not options.dedup_parameters:
-            self._refuse_double_donation(
-                frame, asked | {id(state[n]) for n in written & state.keys()}
-            )
+        store.refuse_double_donation(asked | {id(state[n]) for n in written & state.keys()})
         donations += [Donation(n, used[n]) for n in sorted(self._given_up & used.keys() - written)]
         weights = state.keys() - written - dict(through).keys() if hoist else ()
         return self.compiler.program(graph, frame.sharding_of, donations, through, weights)
@@ -85,16 +81,6 @@ class Variant:
             shape, dtype, _ = frame.arguments.specs[source]
             return Spec(tuple(shape), dtype)
         return spec_of(frame.tensor(source))
-
-    @staticmethod
-    def _refuse_double_donation(frame: Frame, donated: set[int]) -> None:
-        tensors = frame.store.tensors(BUFFERS) | frame.store.tensors(PARAMS)
-        for first, second, *_ in frame.store.ties():
-            if id(tensors[first]) in donated:
-                raise BridgeError(
-                    f"{first!r} and {second!r} are one array, which this call would donate twice. "
-                    "Pass dedup_parameters=True, to store it once"
-                )
 
     def execute(self, frame: Frame, program: Program, write_back: bool = False) -> list[Any]:
         """Run a forward program and adopt its new state, or change nothing and raise."""

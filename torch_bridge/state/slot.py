@@ -29,7 +29,7 @@ class Slot:
     """
 
     def __init__(self, tensor: torch.Tensor, placement: Placement, changed: Callable[[], None]):
-        self._tensor = weakref.ref(tensor)
+        self.owner: Callable[[], torch.Tensor | None] = lambda: tensor
         self._placement, self._changed = placement, changed
         self.serial = next(_serials)
         self.name: str | None = None
@@ -45,9 +45,14 @@ class Slot:
     @property
     def tensor(self) -> torch.Tensor:
         """The module's own tensor."""
-        tensor = self._tensor()
+        tensor = self.owner()
         assert tensor is not None
         return tensor
+
+    def hold(self, tensor: torch.Tensor, strongly: bool) -> None:
+        """Keep the slot's own tensor alive, or stop doing so."""
+        if self.owner() is tensor:
+            self.owner = (lambda: tensor) if strongly else weakref.ref(tensor)
 
     @property
     def is_watched(self) -> bool:

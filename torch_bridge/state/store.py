@@ -23,19 +23,28 @@ class Store:
     def __init__(self, model: torch.nn.Module, placement: Placement, dedup: bool) -> None:
         self.model, self.placement, self.dedup = model, placement, dedup
         self.bound: dict[Any, Any] = {}
-        self._slots = WeakIdKeyDictionary()
+        # The module's tensors are held by id: `swap_tensors` refuses one with a weak reference.
+        self._held: dict[int, tuple[torch.Tensor, Slot]] = {}
+        self._loose = WeakIdKeyDictionary()
         self._handed_out: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {}
 
     def slot(self, tensor: torch.Tensor) -> Slot:
         """The slot of a tensor. It lasts as long as the tensor does."""
-        slot = self._slots.get(tensor)
+        if id(tensor) in self._held:
+            return self._held[id(tensor)][1]
+        slot = self._loose.get(tensor)
         if slot is None:
-            slot = self._slots[tensor] = Slot(tensor, self.placement, self.bound.clear)
+            slot = self._loose[tensor] = Slot(tensor, self.placement, self.bound.clear)
+            slot.hold(tensor, strongly=False)
         return slot
+
+    def _entries(self) -> list[tuple[torch.Tensor, Slot]]:
+        return [*self._held.values(), *self._loose.items()]
 
     def tensors(self, kind: str) -> dict[str, torch.Tensor]:
         """Every name of a parameter or of a buffer, with the first tensor that has its memory."""
-        first: dict[Any, torch.Tensor] = {}
+        first: dict[Any, tuple[torch.Tensor, Slot]] = {}
+        held: dict[int, tuple[torch.Tensor, Slot]] = {}
         found: dict[str, dict[str, torch.Tensor]] = {PARAMS: {}, BUFFERS: {}}
         listings = self.model.named_parameters, self.model.named_buffers
         for named, listing in zip(found.values(), listings):
@@ -43,18 +52,28 @@ class Store:
                 dense = tensor.layout is torch.strided and not torch.nn.parameter.is_lazy(tensor)
                 key = memory_of(tensor) if dense and tensor.numel() else id(tensor)
                 if key not in first:
-                    first[key] = tensor
-                    self.slot(tensor).name = name
-                named[name] = first[key]
-                self._slots[tensor] = self.slot(first[key])
+                    first[key] = tensor, self.slot(tensor)
+                    first[key][1].name = name
+                named[name], slot = first[key]
+                held[id(tensor)] = tensor, slot
+        for number in held.keys() - self._held.keys():
+            tensor, slot = held[number]
+            self._loose.pop(tensor, None)
+            slot.hold(tensor, strongly=True)
+        for number in self._held.keys() - held.keys():
+            tensor, slot = self._held[number]
+            self._loose[tensor] = slot
+            slot.hold(tensor, strongly=False)
+        self._held = held
         return found[kind]
 
     def untie(self) -> None:
         """Forget the ties that no longer hold, before `tensors` finds those that do."""
-        for tensor, slot in list(self._slots.items()):
-            owner = slot._tensor()
+        for tensor, slot in self._entries():
+            owner = slot.owner()
             if owner is not tensor and (owner is None or memory_of(owner) != memory_of(tensor)):
-                del self._slots[tensor]
+                self._held.pop(id(tensor), None)
+                self._loose.pop(tensor, None)
 
     def slots(self, kind: str) -> dict[str, Slot]:
         """The entries of `params` or `buffers`: a tied tensor once, unless dedup is off."""
@@ -124,7 +143,7 @@ class Store:
 
     def ahead(self) -> list[Slot]:
         """The slots whose tensors are out of date, in an order that all processes agree on."""
-        slots = {slot for slot in self._slots.values() if slot.ahead and slot._tensor() is not None}
+        slots = {slot for _, slot in self._entries() if slot.ahead and slot.owner() is not None}
         return sorted(slots, key=lambda slot: (slot.name or "", slot.serial))
 
     def update_entries(self, entries: dict[str, Any]) -> None:
