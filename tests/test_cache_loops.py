@@ -134,10 +134,6 @@ def by_scatter(module, places, x):
     module.keys.scatter_(1, places[None, :, None].expand_as(x), x)
 
 
-def by_slice(module, places, x):
-    module.keys[:, module.length : module.length + x.shape[1]] = x
-
-
 @pytest.mark.parametrize("write", [by_subscript, by_index_copy, by_scatter])
 @pytest.mark.parametrize("write_back", [True, False])
 def test_a_cache_in_buffers_is_updated_in_place_and_survives_a_failure(

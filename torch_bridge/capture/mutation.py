@@ -139,6 +139,13 @@ def _indices(tracer: "Tracer", functional: Any, named: dict[str, Any]) -> tuple[
         indices = [None] * (named["dim"] % named["self"].ndim) + [named["index"]]
     elif functional is aten.index_put.default:
         indices = list(named["indices"])
+    elif functional is aten.scatter.src and named["index"].ndim == named["self"].ndim > 0:
+        index = named["index"]
+        for axis, size in enumerate(index.shape):
+            line = tracer.call(aten.arange.default, {"end": size, "device": index.device})
+            shape = [size] + [1] * (index.ndim - axis - 1)
+            indices.append(tracer.call(aten.view.default, {"self": line, "size": shape}))
+        indices[named["dim"]] = index
     if any(index.dtype in (torch.bool, torch.uint8) for index in tensors_in(indices)):
         return ()
     return tuple(tracer.recorder.nodes(indices))

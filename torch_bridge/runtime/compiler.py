@@ -22,6 +22,9 @@ from torch_bridge.runtime.xla_options import default_options
 from torch_bridge.signature.arguments import matmul_precision
 from torch_bridge.state.placement import Placement
 
+# A program returns a patch's old values. Without this, XLA copies the whole tensor to read them.
+_READ_BEFORE_WRITING = {"xla_cpu_copy_insertion_use_region_analysis": True}
+
 
 def host_operators(graph: fx.Graph) -> dict[str, list[str]]:
     """The operators of a graph that have no rule, each with the lines that use it."""
@@ -93,8 +96,11 @@ class Compiler:
         program = self._programs.get(key)
         if program is None:
             graph = optimize(graph, target, weights, self.options.precision)
+            patches = any(d.position is not None and not d.rolls_back for d in donations)
             donations = [*donations, *(pass_through(graph, *entry) for entry in passed_through)]
             options = self.xla_options(graph)
+            if target.platform == "cpu" and patches:
+                options = _READ_BEFORE_WRITING | options
             program = self._programs[key] = Program(graph, target, donations, sharding_of, options)
         return program
 
