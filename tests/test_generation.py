@@ -265,12 +265,19 @@ def test_a_generate_that_never_calls_the_model_says_so():
         JittableModule(nn.Linear(1, 1)).generate()
 
 
-@pytest.mark.parametrize("sharding", ["data", pytest.param("fsdp", marks=pytest.mark.sweep)])
+@pytest.mark.parametrize(
+    "sharding",
+    [
+        "data",
+        pytest.param("fsdp", marks=pytest.mark.sweep),
+        pytest.param({"*.[qkv]_proj.weight": jax.P("model")}, marks=pytest.mark.sweep),
+    ],
+)
 def test_a_mesh(sharding):
-    model = causal(num_hidden_layers=1)
-    mesh = jax.sharding.Mesh(np.array(jax.devices()[:2]), ("data",))
+    model, mesh = causal(num_hidden_layers=1), jax.make_mesh((2,), ("model",))
     fast = JittableModule(model, mesh=mesh, sharding=sharding)
-    agree(fast, model, **prompts(3, 9), max_new_tokens=40)
+    with jax.set_mesh(mesh):
+        agree(fast, model, **prompts(3, 9), max_new_tokens=40)
     assert fast.stats.compiles == 2
 
 

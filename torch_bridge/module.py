@@ -18,8 +18,10 @@ from torch_bridge.capture.trace import is_capturing
 from torch_bridge.errors import BridgeError
 from torch_bridge.options import Options
 from torch_bridge.runtime.engine import Engine, Method
+from torch_bridge.runtime.jax_mode import program_mode
 from torch_bridge.runtime.stats import Stats
-from torch_bridge.state.placement import Placement, find_device
+from torch_bridge.state.devices import find_device
+from torch_bridge.state.placement import Placement
 from torch_bridge.state.store import BUFFERS, PARAMS
 
 _SHARED = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
@@ -175,7 +177,7 @@ class JittableModule(nn.Module):
         return self._engine.stats
 
     def precompile(self, /, *args: Any, **kwargs: Any) -> None:
-        """Compile for these arguments without calling; with `buckets=`, for all sizes up to theirs."""
+        """Compile for these arguments without calling; with `buckets=`, for smaller sizes too."""
         if self._buckets is not None:
             self._buckets.precompile(args, kwargs)
         else:
@@ -206,7 +208,7 @@ class JittableModule(nn.Module):
         platforms: Sequence[str] = ("cpu", "cuda", "tpu"),
         dynamic_shapes: Any = None,
     ) -> None:
-        """Write the call, and the weights, to a folder that `torch_bridge.load` runs without torch."""
+        """Write the call and the weights to a folder, which `load` runs without torch."""
         from torch_bridge.export.writer import export
 
         export(self._engine, path, args, kwargs, platforms, dynamic_shapes)
@@ -217,19 +219,19 @@ class JittableModule(nn.Module):
         """Read weights from safetensors files straight to their devices, shard by shard."""
         from torch_bridge.state.loading import load_safetensors
 
-        with self._engine.lock, jax.enable_x64():
+        with self._engine.lock, program_mode():
             load_safetensors(self._engine.store, path)
 
     @property
     def params(self) -> dict[str, jax.Array]:
         """The parameters as JAX arrays, under the module's names. Assign to change them."""
-        with self._engine.lock, jax.enable_x64():
+        with self._engine.lock, program_mode():
             return self._engine.store.hand_out(PARAMS, dict)
 
     @property
     def buffers(self) -> Buffers:  # type: ignore[override]
         """The buffers as JAX arrays. One that a call changes is donated, and so deleted, by it."""
-        with self._engine.lock, jax.enable_x64():
+        with self._engine.lock, program_mode():
             buffers: Any = self._engine.store.hand_out(BUFFERS, Buffers)
         buffers.listing = functools.partial(nn.Module.buffers, self)
         return buffers
@@ -238,13 +240,13 @@ class JittableModule(nn.Module):
         """Give the original module the wrapper's newer values, after training or JAX calls."""
         if is_capturing():
             return
-        with self._engine.lock, jax.enable_x64():
+        with self._engine.lock, program_mode():
             self._engine.store.write_back()
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         """The original's state dict, with the wrapper's values where they are newer."""
         entries = self._model.state_dict(*args, **kwargs)
-        with self._engine.lock, jax.enable_x64():
+        with self._engine.lock, program_mode():
             self._engine.store.update_entries(entries)
         return entries
 
@@ -288,7 +290,7 @@ class JittableModule(nn.Module):
         if "_model" not in vars(self) or name in vars(self):
             object.__setattr__(self, name, value)
         elif name in (PARAMS, BUFFERS):
-            with self._engine.lock, jax.enable_x64():
+            with self._engine.lock, program_mode():
                 self._engine.store.assign(name, value)
         else:
             setattr(self._model, name, value)

@@ -7,7 +7,7 @@ import jax
 import optax
 import pytest
 import torch
-from helpers import agree, mlp, pair, same, same_state
+from helpers import agree, grads, mlp, pair, same, same_state
 from jax.sharding import AbstractMesh
 from jax.sharding import PartitionSpec as P
 from safetensors.torch import save_file
@@ -65,6 +65,22 @@ def test_calls_on_a_mesh(sharding):
         for size in (8, 3):
             agree(fast, reference, images()[0][:size])
     same_state(fast, reference)
+
+
+@pytest.mark.parametrize("options", [{}, {"mesh": line(), "sharding": "fsdp"}], ids=["one", "mesh"])
+def test_a_mesh_that_the_caller_has_set_changes_nothing(options, tmp_path):
+    (fast, reference), (x, y) = pair(cnn(), **options), images()
+    optimizer = torch.optim.SGD(reference.parameters(), 0.1)
+    with jax.set_mesh(line()):
+        step = fast.train_step(class_loss, optax.sgd(0.1))
+        same(step(x, y), eager_losses(reference, class_loss, optimizer, [(x, y)])[0])
+        step.save(tmp_path)
+        step.restore(tmp_path)
+        same_state(fast, reference)
+        optimizer.zero_grad()
+        for model in (fast, reference):
+            class_loss(model, x, y).backward()
+        same(grads(fast), grads(reference))
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,6 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-import jax
 import torch
 from tqdm.auto import tqdm
 
@@ -18,6 +17,7 @@ from torch_bridge.graph import is_random
 from torch_bridge.runtime.eager import call_eagerly
 from torch_bridge.runtime.engine import MOST_KEYS, Engine
 from torch_bridge.runtime.frame import Frame
+from torch_bridge.runtime.jax_mode import program_mode
 from torch_bridge.signature.arguments import Arguments
 from torch_bridge.signature.template import TENSOR, Builder, Flattener, leaves
 from torch_bridge.state.convert import copy_to_torch
@@ -72,14 +72,14 @@ class Buckets:
         arrays = {id(array): array for array in flat.tensors}
         if len(arrays) != len(trims):
             raise BridgeError("the structure of the result varies, so buckets cannot trim it")
-        with jax.enable_x64():
+        with program_mode():
             cut = {n: trimmed(array, axes, real) for (n, array), axes in zip(arrays.items(), trims)}
         parts = [cut[id(array)] for array in flat.tensors]
         return Builder(parts, flat.code, originals=flat.objects).build(template)
 
     def _tried(self, method: str, call: Call, sizes: Sizes, arguments: Arguments) -> Trims:
         """How to trim the result, from a trial of the first call of this kind."""
-        with jax.enable_x64():
+        with program_mode():
             frame, program_key = self._engine.frame(method, arguments)
         lengths = list(call.sizes.values())
         # Axes that are unpadded, or equally long, cannot be told apart in the result.
@@ -104,7 +104,7 @@ class Buckets:
     def _is_random(self, method: str, frame: Frame) -> bool:
         """Refuses a call that leaves something behind, since padding would reach that too."""
         try:
-            with jax.enable_x64():
+            with program_mode():
                 trace = self._engine.capture(method, frame)
         except ModelError:  # The trial shows whether the padding or the call is at fault.
             return False
@@ -125,7 +125,7 @@ class Buckets:
         args, kwargs, _ = flat.rebuild(tensors)
         if any(parameter.is_meta for parameter in engine.model.parameters()):
             return engine.call(method, tuple(args), kwargs)
-        with jax.enable_x64():
+        with program_mode():
             return call_eagerly(engine.function(method), engine.store, None, args, kwargs)
 
     def precompile(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

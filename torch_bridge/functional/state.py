@@ -11,6 +11,7 @@ import torch
 from torch_bridge.dtypes import jax_dtype
 from torch_bridge.errors import BridgeError
 from torch_bridge.runtime.frame import Frame
+from torch_bridge.runtime.jax_mode import program_mode
 from torch_bridge.signature.surroundings import memory_of
 from torch_bridge.state.convert import host_copy
 from torch_bridge.state.store import BUFFERS, PARAMS, Store
@@ -41,7 +42,7 @@ def to_array(value: Any, name: str) -> jax.Array:
 def current(store: Store, tensor: torch.Tensor) -> jax.Array:
     """The wrapper's value of a tensor, which must not become a tracer on its way into the slot."""
     slot = store.slot(tensor)
-    with jax.core.eval_context(), jax.enable_x64():
+    with jax.core.eval_context(), program_mode():
         array = slot.owned()
     if array.dtype == jax_dtype(tensor.dtype):
         return array

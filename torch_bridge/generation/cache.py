@@ -13,6 +13,7 @@ from torch_bridge.generation.forward import Pairs, cached_forward
 from torch_bridge.generation.shapes import SMALLEST_CACHE, Shapes
 from torch_bridge.generation.stand_in import Run
 from torch_bridge.generation.transfer import converted
+from torch_bridge.runtime.jax_mode import program_mode
 from torch_bridge.signature.arguments import Donated
 from torch_bridge.state.convert import copy_to_torch, host_view
 
@@ -81,7 +82,7 @@ class FixedCache(caches.Cache):
         pair = [
             torch.nn.functional.pad(t[..., :length, :], room) for t in (layer.keys, layer.values)
         ]
-        with jax.enable_x64():
+        with program_mode():
             return tuple(placement.own(t, placement.argument_sharding(t.shape)) for t in pair)
 
     def give_back(self, device: torch.device) -> Any:
@@ -128,7 +129,7 @@ class FixedCache(caches.Cache):
             wanted = min(self._expected, needed + max(needed, _LEAST_GROWTH))
             self._planned = max(self.shapes.size(needed, SMALLEST_CACHE, wanted), self.capacity)
         if self._planned > self.capacity:
-            with jax.enable_x64():
+            with program_mode():
                 self.stored = _extended(self.stored, self._planned - self.capacity)
             self.capacity = self._planned
 
@@ -193,7 +194,7 @@ class FixedCache(caches.Cache):
 
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:
         """Give each beam the cache of the one that it continues."""
-        with jax.enable_x64():
+        with program_mode():
             self.stored, self._cross = _rows((self.stored, self._cross), host_view(beam_idx).copy())
 
     def crop(self, tokens_to_remove: int) -> None:

@@ -12,6 +12,7 @@ from torch_bridge.errors import BridgeError
 from torch_bridge.generation.stand_in import Run
 from torch_bridge.generation.transfer import converted
 from torch_bridge.runtime.engine import Engine
+from torch_bridge.runtime.jax_mode import program_mode
 from torch_bridge.state.convert import copy_to_torch
 
 
@@ -27,7 +28,7 @@ def generate(
             "head, such as one from AutoModelForCausalLM or AutoModelForSeq2SeqLM"
         )
     if not any(parameter.is_meta for parameter in model.parameters()):
-        with engine.lock, jax.enable_x64():  # Code around the forward may read the weights.
+        with engine.lock, program_mode():  # Code around the forward may read the weights.
             engine.store.write_back()
     run = Run(engine, (buckets or engine).call, _drivers(model))
     if isinstance(method, types.MethodType) and method.__self__ is model:
@@ -47,7 +48,7 @@ def generate(
     if not from_jax:
         return result
     placement = engine.store.placement
-    with jax.enable_x64():
+    with program_mode():
         return converted(
             result, torch.Tensor, lambda t: placement.own(t, placement.argument_sharding(t.shape))
         )

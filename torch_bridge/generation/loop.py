@@ -19,6 +19,7 @@ from torch_bridge.graph import inputs_of
 from torch_bridge.lower import Lowering, key_from_seed
 from torch_bridge.ops.context import Condition
 from torch_bridge.runtime.engine import MOST_KEYS, Engine
+from torch_bridge.runtime.jax_mode import program_mode
 from torch_bridge.runtime.program import Program
 from torch_bridge.signature.arguments import Arguments
 from torch_bridge.signature.template import Builder
@@ -80,7 +81,7 @@ class Loop:
 
     def __init__(self, engine: Engine, arguments: dict[str, Any], names: Names) -> None:
         self._engine = engine
-        with engine.lock, jax.enable_x64():
+        with engine.lock, program_mode():
             self._frame, key = engine.frame(cached_forward, Arguments((), arguments))
             known = _captured.setdefault(engine, collections.OrderedDict())
             step = known.get(key)
@@ -118,7 +119,7 @@ class Loop:
         """Take up to `settings.steps` steps. Gives the new state and the chosen tokens."""
         engine, program = self._engine, self._step.program
         placement = engine.store.placement
-        with engine.lock, jax.enable_x64():
+        with engine.lock, program_mode():
             everywhere = placement.argument_sharding(())
             layout = State(*[everywhere] * len(state))._replace(
                 stored=[placement.argument_sharding(array.shape) for array in state.stored]

@@ -8,13 +8,13 @@ what it does under `no_grad`, and the first backward pass runs its forward pass 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-import jax
 import torch
 
 from torch_bridge.capture.backward import COTANGENT
 from torch_bridge.errors import BridgeError
 from torch_bridge.passes import partition
 from torch_bridge.runtime.frame import Frame
+from torch_bridge.runtime.jax_mode import program_mode
 from torch_bridge.runtime.program import Program
 from torch_bridge.state.convert import to_torch
 from torch_bridge.state.slot import torch_version
@@ -132,7 +132,7 @@ class CompiledCall(torch.autograd.Function):
         backward = call.gradients.backward
         given = {p: tensor for p, tensor in zip(backward.outputs, cotangents) if tensor is not None}
         wanted = [n for n, needed in zip(backward.inputs, ctx.needs_input_grad[2:]) if needed]
-        with call.lock, jax.enable_x64():
+        with call.lock, program_mode():
             gradients = call.gradients.run(call, given, wanted) if given else {}
         if not torch._C._autograd._get_current_graph_task_keep_graph():
             ctx.call = None

@@ -20,6 +20,7 @@ from torch_bridge.options import Options
 from torch_bridge.runtime.compiler import Compiler
 from torch_bridge.runtime.eager import call_eagerly, located
 from torch_bridge.runtime.frame import Frame
+from torch_bridge.runtime.jax_mode import program_mode
 from torch_bridge.runtime.overlap import OverlapCheck
 from torch_bridge.runtime.recompiles import Key, difference
 from torch_bridge.runtime.scan import Scanner
@@ -103,7 +104,7 @@ class Engine:
                     raise Untraceable(
                         "the call is inside a torch.func transform or a dispatch mode"
                     )
-                with jax.enable_x64():
+                with program_mode():
                     return self._run(method, arguments)
             except (Untraceable, ModelError) as error:
                 if arguments is not None and arguments.traced:
@@ -122,7 +123,7 @@ class Engine:
 
     def prepare(self, method: Method, args: Any, kwargs: Any, use: Callable[..., Any]) -> Any:
         """Capture a call without making it, and return `use(program)`."""
-        with self.lock, jax.enable_x64():
+        with self.lock, program_mode():
             frame, key = self.frame(method, Arguments(args, kwargs))
             key, family = self._family(frame, key)
             try:
@@ -272,7 +273,7 @@ class Engine:
                 raise located(cause, failure)  # type: ignore[arg-type]
             raise failure
         try:
-            with jax.enable_x64():
+            with program_mode():
                 result = call_eagerly(self.function(method), self.store, arguments, args, kwargs)
         except Exception as error:
             if cause is None or type(error) not in (RuntimeError, IndexError):

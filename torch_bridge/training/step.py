@@ -14,6 +14,7 @@ from torch_bridge.capture.trace import draw_seed
 from torch_bridge.errors import BridgeError
 from torch_bridge.runtime.engine import MOST_KEYS, Engine
 from torch_bridge.runtime.frame import Frame
+from torch_bridge.runtime.jax_mode import program_mode
 from torch_bridge.runtime.recompiles import Key, difference
 from torch_bridge.runtime.writes import interrupts_deferred
 from torch_bridge.signature.arguments import Arguments
@@ -151,7 +152,7 @@ class TrainStep:
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
-        with self._engine.lock, jax.enable_x64():
+        with self._engine.lock, program_mode():
             self._engine.store.take_edits()
             yield
 
