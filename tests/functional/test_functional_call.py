@@ -50,6 +50,28 @@ def test_gradients_in_both_frameworks():
         same(as_torch(gradients[name]), want.grad)
 
 
+@pytest.mark.parametrize("x64", [False, True])
+def test_all_transformations_at_once(x64):
+    model, x = tied(), torch.randn(2, 4, 3, 4)
+    fast, theirs = JittableModule(model), doubled(model)
+    torch.func.functional_call(model, theirs, x).square().sum().backward()
+
+    def one(params, rows):
+        return (fast.functional_call("forward", params, {}, rows) ** 2).sum()
+
+    @jax.shard_map(mesh=jax.make_mesh((2,), ("data",)), out_specs=jax.P())
+    def total(params, x):
+        each = jax.vmap(jax.checkpoint(one), (None, 0))
+        _, sums = jax.lax.scan(lambda _, x: (None, each(params, x)), None, x)
+        return jax.lax.psum(sums.sum(), "data")
+
+    with jax.enable_x64(x64), jax.set_mesh(jax.make_mesh((2,), ("data",))):
+        params = {name: jnp.array(p.detach().numpy()) for name, p in theirs.items()}
+        gradients = jax.jit(jax.grad(total))(params, jax.device_put(x.numpy(), jax.P("data")))
+    for name, want in theirs.items():
+        same(as_torch(gradients[name]), want.grad)
+
+
 def test_the_wrappers_state_and_the_callers_arrays_stay():
     model, x = nn.BatchNorm1d(4), torch.randn(5, 4)
     fast = JittableModule(model)

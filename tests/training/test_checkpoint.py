@@ -1,5 +1,6 @@
 """Saving and resuming a run."""
 
+import copy
 import json
 import subprocess
 import sys
@@ -9,9 +10,9 @@ import jax
 import optax
 import pytest
 import torch
-from helpers import mlp, same
+from helpers import mlp, same, same_state
 from torch import nn
-from training_models import class_loss, cnn, images
+from training_models import class_loss, cnn, eager_losses, images
 
 from torch_bridge import BridgeError, JittableModule
 
@@ -66,6 +67,19 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing(tmp_path):
     with pytest.raises(BridgeError, match="format 99"):
         step.restore(tmp_path / "run")
     same(dict(fast.state_dict()), before, rtol=0, atol=0)
+
+
+def test_a_stored_checkpoint_of_format_1_loads():
+    """The folder holds the first two steps of this run, and must never be written again."""
+    reference = nn.Sequential(nn.Linear(2, 2, bias=False), nn.BatchNorm1d(2))
+    fast, step = run(copy.deepcopy(reference))
+    step.restore(Path(__file__).parent / "checkpoint_format_1")
+    assert step.count == 2
+    nn.init.eye_(reference[0].weight)
+    batch = torch.tensor([[1.0, 2], [0, -1], [3, 1]]), torch.tensor([0, 1, 1])
+    optimizer = torch.optim.AdamW(reference.parameters(), 1e-2, weight_decay=1e-4)
+    same(step(*batch), eager_losses(reference, class_loss, optimizer, [batch] * 3)[-1])
+    same_state(fast, reference)
 
 
 KILLED = """

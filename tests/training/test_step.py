@@ -91,6 +91,16 @@ def test_frozen_and_unused_parameters_stay_as_they_are():
     assert not torch.equal(fast.state_dict()["net.0.weight"], reference.net[0].weight)
 
 
+def test_lora_trains_only_its_adapters():
+    import peft
+
+    config = peft.LoraConfig(r=2, target_modules=["c_attn"], fan_in_fan_out=True)
+    model = peft.get_peft_model(gpt2(), config).eval()
+    fast, reference, step = follow(model, next_token_loss, [tokens() for _ in range(3)])
+    same_state(fast, reference)
+    assert ["lora_" in name for name in step.opt_state[0].trace] == [True, True]
+
+
 def test_ties_through_shared_memory_sum_their_gradients():
     model = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4))
     reference = copy.deepcopy(model)
@@ -148,7 +158,14 @@ def test_optax_combinators_work():
     same_state(fast, reference)
 
 
-@pytest.mark.parametrize("remat", [True, nn.Sequential, "?"])
+@pytest.mark.parametrize(
+    "remat",
+    [
+        True,
+        pytest.param(nn.Sequential, marks=pytest.mark.sweep),
+        pytest.param("?", marks=pytest.mark.sweep),
+    ],
+)
 def test_rematerialisation_repeats_work_and_dropout_masks(remat):
     def block():
         return nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Dropout(), nn.Linear(8, 4))
