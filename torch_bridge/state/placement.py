@@ -7,26 +7,9 @@ import jax.numpy as jnp
 import torch
 from jax.sharding import Sharding, SingleDeviceSharding
 
-from torch_bridge.errors import BridgeError
 from torch_bridge.state.convert import host_view
 
 _ALIGNMENT = 64  # XLA on the CPU copies memory that is not aligned to this.
-
-
-def find_device(wanted: Any) -> Any:
-    """The JAX device for None, a device of JAX or torch, or a name such as "cpu" or "cuda:1"."""
-    if wanted is None:
-        wanted = jax.config.jax_default_device or jax.local_devices()[0]
-    if isinstance(wanted, jax.Device):
-        return wanted
-    platform, _, index = str(wanted).partition(":")
-    try:
-        return jax.local_devices(backend=platform)[int(index or 0)]
-    except (RuntimeError, IndexError, ValueError):
-        raise BridgeError(
-            f"JAX has no device {str(wanted)!r}. Its default devices are {jax.local_devices()}; "
-            "a GPU or a TPU needs the extra torch-bridge[cuda] or torch-bridge[tpu]"
-        ) from None
 
 
 class Placement:
