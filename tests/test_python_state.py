@@ -165,9 +165,12 @@ def test_what_no_program_can_repeat_runs_eagerly_or_is_refused(body, reason):
         JittableModule(module, strict=True)(x)
 
 
-def test_an_iterator_that_forward_advances_is_refused():
-    module = Lambda(lambda self, x: x * next(self.steps), steps=itertools.count())
-    with pytest.raises(BridgeError, match="changes a count"):
+@pytest.mark.parametrize(
+    "make", [itertools.count, lambda: iter([1, 2]), lambda: (n for n in (1, 2))]
+)
+def test_an_iterator_that_forward_advances_is_refused(make):
+    module = Lambda(lambda self, x: x * next(self.steps), steps=make())
+    with pytest.raises(BridgeError, match=f"changes a {type(module.steps).__name__}"):
         JittableModule(module)(torch.ones(1))
 
 

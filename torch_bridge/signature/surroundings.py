@@ -135,8 +135,9 @@ class Surroundings:
             self.tokens.append((label, self._token(value)))
             if len(self.tokens) > MAX_OBJECTS:
                 raise Untraceable(
-                    f"the model's code reaches over {MAX_OBJECTS:,} Python objects (the last under "
-                    f"{label!r}), too many to watch; keep datasets out of its attributes and globals"
+                    f"the model's code reaches over {MAX_OBJECTS:,} Python objects (the last "
+                    f"under {label!r}), too many to watch; keep datasets out of its attributes and "
+                    "globals"
                 )
         self._versions = list(map(dict_version, self._dicts))
         self._members = gc.get_referents(*self._sequences)
@@ -180,6 +181,7 @@ class Surroundings:
             return self._follow(type(value), parts)
         kind = type(value)
         tool = str(kind.__module__).partition(".")[0] in _TOOLS
+        tool |= kind.__module__ == "builtins" and isinstance(value, Iterator)  # State out of sight.
         if isinstance(value, torch.nn.Module) or (objects.base_of(kind) and not tool):
             return self._instance(value)
         if (state := hidden_state(value)) is not None:
@@ -192,7 +194,7 @@ class Surroundings:
         return token, len(self._pending) - before
 
     def _entries(self, kind: type, entries: Any) -> Any:
-        """Containers of plain values, such as a vocabulary, take one token however long they are."""
+        """Containers of plain values, such as a vocabulary, take one token at any length."""
         if isinstance(entries, dict):
             if not all(map(objects.is_value, entries)):
                 return self._follow(kind, (("key or entry", pair) for pair in entries.items()))
@@ -259,6 +261,8 @@ class Surroundings:
         library = is_library_file(code.co_filename)
         if code.co_filename.startswith(_OWN) and not function.__closure__:
             return Identity(code)
+        if code.co_filename == torch.library.__file__:  # Its wrappers set flags on first use.
+            return Identity(function)
         members: list[tuple[Any, Any]] = list(zip(code.co_freevars, function.__closure__ or ()))
         if not library:
             members += [("defaults", function.__defaults__), ("defaults", function.__kwdefaults__)]
