@@ -12,10 +12,23 @@ from torch_bridge.signature import objects
 from torch_bridge.signature.effects import ATTRIBUTE, ENTRY, Effect
 from torch_bridge.signature.objects import MISSING, Value
 from torch_bridge.signature.template import TENSOR, TUPLE
+from torch_bridge.state.store import BUFFERS, PARAMS
+
+_OPERATORS = torch._ops.OperatorBase, torch._ops.OpOverloadPacket  # They fill caches on first use.
 
 
-def changed_state(frame: Frame, trace: Trace) -> dict[int, int]:
-    """For each input of the model's that the call changes, the output that is its next value."""
+def changed_state(frame: Frame, trace: Trace) -> tuple[dict[int, int], list[int]]:
+    """For each input of the model's that the call changes, the output that is its next value.
+
+    The list has the plain attributes that it assigns and does not read, such as a weight under
+    `weight_norm`. They are not state.
+    """
+    dropped: list[int] = []
+    registered = {
+        frame.store.slot(t)
+        for kind in (PARAMS, BUFFERS)
+        for t in frame.store.tensors(kind).values()
+    }
     changes = {w.source: w.position for w in trace.writes if w.source >= frame.given}
     surroundings, given = frame.scan.surroundings, len(frame.arguments.objects)
     sources = {
@@ -36,7 +49,10 @@ def changed_state(frame: Frame, trace: Trace) -> dict[int, int]:
         if template[0] != TENSOR or id(old) not in sources:
             return False
         source, result = sources[id(old)], trace.results[template[1]]
-        if source not in read or result.same_as == source:
+        if result.same_as == source:
+            return True
+        if source not in read and frame.store.slot(old) not in registered:
+            dropped.append(source)
             return True
         shape, dtype = outputs[result.position].meta["spec"]
         if (tuple(map(int, shape)), dtype) != spec_of(old) or _is_tied(frame, old):
@@ -47,14 +63,16 @@ def changed_state(frame: Frame, trace: Trace) -> dict[int, int]:
     for effect in trace.effects:
         if effect.number >= given:
             owner = surroundings.objects[effect.number - given]
+            if isinstance(owner, _OPERATORS):
+                continue
             if not carried(_value_before(effect, owner), effect.value):
                 what = "the contents" if effect.key is None else repr(effect.key)
                 raise BridgeError(
                     f"the call changes {what} of a {type(owner).__name__}, and an export can keep "
-                    "only tensors of a fixed shape as state. Keep it in a buffer; if only the first "
-                    "call sets it, call the model once before exporting"
+                    "only tensors of a fixed shape as state. Keep it in a buffer; if only the "
+                    "first call sets it, call the model once before exporting"
                 )
-    return changes
+    return changes, dropped
 
 
 def _value_before(effect: Effect, owner: Any) -> Any:

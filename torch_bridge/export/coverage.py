@@ -6,6 +6,7 @@ and the first that nothing covers is captured in turn.
 """
 
 import collections
+import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ MOST_PROGRAMS = 16
 _MOST_GAPS = 16
 _MOST_FIXED = 3  # A dimension that this many captures fix, and none leaves free, does not vary.
 _SMALL_SIZES = range(2, 65)
+_FOLDERS = re.compile(r"(?<=at )(?:\w:)?[/\\][^,:]*[/\\]")  # Of the source lines in a message.
 Point = Mapping[str, int]
 
 
@@ -38,7 +40,7 @@ def cover(shapes: Shapes, make: Callable[[Symbols], Any]) -> tuple[list[Any], li
 
 
 def _settle_unnamed(shapes: Shapes, symbols: Symbols) -> bool:
-    """Adopt what a capture found out about Dim.AUTO and Dim.DYNAMIC, and say if it found anything."""
+    """Adopt what a capture found out about Dim.AUTO and Dim.DYNAMIC, and say if it found any."""
     count = len(shapes.dimensions)
     for name, size in symbols.sizes.items():
         found = symbols.expression(size)
@@ -66,7 +68,7 @@ class _Search:
         self._fixed: dict[str, set[int]] = collections.defaultdict(set)
 
     def start(self) -> Symbols:
-        """Capture the example: first with 2 for its sizes of 1, which says more about the others."""
+        """Capture the example: first with 2 for its sizes of 1, which covers more sizes."""
         example = {name: dimension.example for name, dimension in self._dimensions.items()}
         general = {
             name: 2 if size == 1 and self._dimensions[name].allows(2) else size
@@ -122,7 +124,8 @@ class _Search:
         try:
             return self._add(symbols)
         except Exception as error:
-            reason = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:300]}"
+            message = _FOLDERS.sub("", str(error).partition("\n")[0])
+            reason = f"{type(error).__name__}: {message[:300]}"
         self.gaps.append(Gap(self._region_of_failure(symbols), reason))
         return None
 
@@ -151,11 +154,13 @@ class _Search:
             if len(sizes) > MOST_PROGRAMS or not self._fixed[name].issuperset(set(sizes) - {1}):
                 if len(sizes) <= MOST_PROGRAMS and times > 1:
                     continue
-                met = f" At another size the export met: {self.gaps[-1].reason}" if self.gaps else ""
+                met = (
+                    f" At another size the export met: {self.gaps[-1].reason}" if self.gaps else ""
+                )
                 raise BridgeError(
                     f"{name} cannot be dynamic: the model fixes it, to {dimension.example} in the "
-                    "example. It has to match a weight or a fixed axis, or Python code loops over it "
-                    f"or reads it with int() or len(). Leave it out of dynamic_shapes.{met}"
+                    "example. It has to match a weight or a fixed axis, or Python code loops over "
+                    f"it or reads it with int() or len(). Leave it out of dynamic_shapes.{met}"
                 )
 
 

@@ -64,7 +64,7 @@ class _Input:
 
 
 def describe_arguments(arguments: Arguments, forward: Callable[..., Any]) -> list[dict[str, Any]]:
-    """Each argument with its name and its position in the signature, whichever way it was passed."""
+    """Each argument with its name and its position in the signature, however it was passed."""
     try:
         parameters = list(inspect.signature(forward).parameters.values())
     except (TypeError, ValueError):

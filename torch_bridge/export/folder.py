@@ -1,4 +1,4 @@
-"""The folder of an export. The manifest names the other files, so replacing it switches them all."""
+"""The folder of an export. The manifest names the other files, so replacing it switches all."""
 
 import contextlib
 import itertools

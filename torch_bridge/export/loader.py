@@ -4,7 +4,7 @@ import functools
 import os
 import threading
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +16,10 @@ from torch_bridge.export import binding
 from torch_bridge.export.folder import as_path, read_manifest, verified
 from torch_bridge.export.structure import build
 from torch_bridge.runtime.disk_cache import compile_or_load
+from torch_bridge.runtime.jax_mode import program_mode
 from torch_bridge.runtime.stats import Stats
 from torch_bridge.runtime.xla_options import default_options
+from torch_bridge.state.devices import find_device
 
 KEY = "rng"
 _MOST_EXECUTABLES = 256
@@ -28,23 +30,17 @@ _MALFORMED = (LookupError, TypeError, ValueError, AttributeError, safetensors.Sa
 def load(
     path: str | os.PathLike[str],
     *,
-    device: jax.Device | None = None,
+    device: Any = None,
     cache_dir: str | os.PathLike[str] | None = None,
 ) -> "LoadedModule":
     """Load what `JittableModule.export` wrote, as a callable over JAX or NumPy arrays.
 
     Args:
         path: The export's folder.
-        device: The JAX device to run on. Defaults to JAX's default.
+        device: A JAX device, or a name such as "cpu" or "cuda:1". Defaults to JAX's default.
         cache_dir: A folder for compiled programs. Defaults to $TORCH_BRIDGE_CACHE_DIR.
     """
-    folder = as_path(path)
-    device = device or jax.config.jax_default_device or jax.local_devices()[0]
-    if not isinstance(device, jax.Device):
-        try:
-            device = jax.local_devices(backend=device)[0]
-        except RuntimeError:
-            raise BridgeError(f"{device!r} is not one of {jax.local_devices()}") from None
+    folder, device = as_path(path), find_device(device)
     try:
         manifest = read_manifest(folder)
         if _platform(device) not in manifest["platforms"]:
@@ -52,7 +48,7 @@ def load(
                 f"the export at {folder} is for the platforms {manifest['platforms']}, not for "
                 f"{_platform(device)!r}. Pass a device= of one of them, or export for this one too"
             )
-        with jax.enable_x64():
+        with program_mode():
             programs = [
                 _deserialize(verified(folder, manifest, program["file"]), manifest)
                 for program in manifest["programs"]
@@ -62,7 +58,9 @@ def load(
     except OSError as error:
         raise BridgeError(f"the export at {folder} cannot be read: {error}") from error
     except _MALFORMED as error:
-        raise BridgeError(f"the manifest of the export at {folder} is damaged: {error!r}") from error
+        raise BridgeError(
+            f"the manifest of the export at {folder} is damaged: {error!r}"
+        ) from error
 
 
 def _platform(device: Any) -> str:
@@ -74,8 +72,7 @@ def _platform(device: Any) -> str:
 def _deserialize(file: Any, manifest: dict[str, Any]) -> jax.export.Exported:
     serialized = bytearray(file.read_bytes())
     try:
-        with jax.enable_x64():
-            return jax.export.deserialize(serialized)
+        return jax.export.deserialize(serialized)
     except Exception as error:
         raise BridgeError(
             f"jax {jax.__version__} cannot read {file}, which jax {manifest['versions']['jax']} "
@@ -126,7 +123,7 @@ class LoadedModule:
 
     @property
     def buffers(self) -> dict[str, jax.Array]:
-        """The buffers as they are now. One that a call changes is donated, and so deleted, by it."""
+        """The present buffers. One that a call changes is donated, and so deleted, by it."""
         return self._of_kind("buffer")
 
     def _of_kind(self, kind: str) -> dict[str, jax.Array]:
@@ -148,7 +145,8 @@ class LoadedModule:
             if any(isinstance(array, jax.core.Tracer) for array in inputs):
                 outputs = self._trace(number, inputs, wide)
             else:
-                outputs = self._run(number, inputs, tuple(sizes.values()))
+                with program_mode():
+                    outputs = self._run(number, inputs, tuple(sizes.values()))
         return build(program["result"], outputs, sizes)
 
     def _names(self, program: dict[str, Any]) -> list[str]:
@@ -184,7 +182,9 @@ class LoadedModule:
             call = jax.jit(
                 self._programs[number].call, donate_argnums=donated, out_shardings=self._sharding
             )
-            structs = (jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=self._sharding) for a in arrays)
+            structs = (
+                jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=self._sharding) for a in arrays
+            )
             lowered = call.lower(*structs)
             executable = compile_or_load(lowered, self._options, self._cache_dir, self.stats)
         self._executables[sizes] = executable
@@ -201,7 +201,9 @@ class LoadedModule:
                 "transformation. Call it outside: it is compiled already"
             )
         state = (self._state[name] for name in self._names(program))
-        outputs = self._programs[number].call(*state, *inputs)
+        call = jax.custom_jvp(jax.custom_batching.sequential_vmap(self._programs[number].call))
+        call.defjvp(_refuse_derivative)
+        outputs = call(*state, *inputs)
         with jax.enable_x64(wide):
             dtypes = [jax.dtypes.canonicalize_dtype(output.dtype) for output in outputs]
         outputs = [output.astype(dtype) for output, dtype in zip(outputs, dtypes)]
@@ -209,6 +211,10 @@ class LoadedModule:
             check = functools.partial(_raise_failure, program["conditions"])
             jax.debug.callback(check, outputs[-1])
         return outputs
+
+
+def _refuse_derivative(primals: Any, tangents: Any) -> NoReturn:
+    raise BridgeError("an export holds no derivatives. To differentiate the model, use to_jax")
 
 
 def _seed(key: Any) -> Any:
@@ -219,9 +225,9 @@ def _seed(key: Any) -> Any:
             f"the exported model draws random numbers, so each call needs one key: pass {KEY}="
             "jax.random.key(seed). For a model without dropout, call eval() before exporting"
         )
-    return key if key.shape == (2,) else jax.random.bits(
-        jax.random.wrap_key_data(key, impl="rbg"), (2,), np.uint32
-    )
+    if key.shape == (2,):
+        return key
+    return jax.random.bits(jax.random.wrap_key_data(key, impl="rbg"), (2,), np.uint32)
 
 
 def _raise_failure(conditions: Sequence[dict[str, str]], status: Any) -> None:

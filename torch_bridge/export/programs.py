@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
+from jax._src import config
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
 
@@ -48,6 +49,7 @@ class ExportedProgram:
     guards: list[Expression]
     writes: list[torch.Tensor]
     reads: list[torch.Tensor]
+    dropped: list[torch.Tensor]  # The call replaces them, and the program does not.
     random: bool
     result: Node
     conditions: list[dict[str, str]]
@@ -60,13 +62,9 @@ class Exporter:
         self, engine: Engine, frame: Frame, shapes: Shapes, platforms: Sequence[str]
     ) -> None:
         self._engine, self._frame, self._shapes, self._platforms = engine, frame, shapes, platforms
-        # Kernels are tied to a device and a release of JAX, and an export to neither.
-        self._target = Target(
-            platforms[0] if len(platforms) == 1 else "any",
-            engine.compiler.target().matmul_precision,
-            engine.options.checks,
-            kernels="xla",
-        )
+        # Kernels and a platform's own forms suit one release of XLA, and an export outlives it.
+        precision = engine.compiler.target().matmul_precision
+        self._target = Target("any", precision, engine.options.checks, kernels="xla")
 
     def __call__(self, symbols: Symbols) -> ExportedProgram:
         frame = self._frame
@@ -75,7 +73,7 @@ class Exporter:
             for shape, (_, dtype, _) in zip(self._shapes.axes, frame.arguments.specs)
         ]
         trace, result = self._capture(symbols, specs)
-        changes = changed_state(frame, trace)
+        changes, dropped = changed_state(frame, trace)
         returned = Builder(trace.results).build(trace.template)
         outputs = outputs_of(trace.graph)
         wanted = [outputs[p] for p in (*changes.values(), *(r.position for r in returned))]
@@ -85,20 +83,23 @@ class Exporter:
         used = (node.meta["source"] for node in inputs_of(graph))
         reads = [source for source in used if source >= frame.given and source not in changes]
         state = {source: frame.tensor(source) for source in (*changes, *reads)}
-        inputs = {n: Spec(tuple(t.shape), t.dtype) for n, t in state.items()} | dict(enumerate(specs))
+        inputs = {n: Spec(tuple(t.shape), t.dtype) for n, t in state.items()} | dict(
+            enumerate(specs)
+        )
         serialized, conditions, assumed = self._serialize(graph, inputs, len(changes), symbols)
         return ExportedProgram(
             serialized,
             [*symbols.guards(), *assumed],
             [state[source] for source in changes],
             [state[source] for source in reads],
+            [frame.tensor(source) for source in dropped],
             is_random(graph),
             result,
             [_condition_entry(condition) for condition in conditions],
         )
 
     def _capture(self, symbols: Symbols, specs: list[Spec]) -> tuple[Trace, Node]:
-        """The trace of a function that returns a list of tensors, and the result's own structure."""
+        """The trace of a function that returns a list of tensors, and the result's structure."""
         engine, frame = self._engine, self._frame
         device = next((tensor.device for tensor in frame.scan.tensors), torch.device("cpu"))
         described = []
@@ -123,7 +124,9 @@ class Exporter:
         forms = [Form(*spec, device=device) for spec in specs]
         value_of = functools.partial(self._example_value, symbols, device)
         surroundings = frame.scan.surroundings
-        request = Request(flat_call, frame.arguments, forms, surroundings, engine.model, {}, value_of)
+        request = Request(
+            flat_call, frame.arguments, forms, surroundings, engine.model, {}, value_of
+        )
         engine.stats.traces += 1
         try:
             trace = capture(dataclasses.replace(request, shape_env=symbols.shape_env))
@@ -140,7 +143,7 @@ class Exporter:
         return trace, described[0]
 
     def _example_value(self, symbols: Symbols, device: torch.device, tensor: Any) -> torch.Tensor:
-        """For code that reads values. An argument is cut or repeated to the sizes being captured."""
+        """For code that reads values. An argument is cut or repeated to the captured sizes."""
         if isinstance(tensor, jax.ShapeDtypeStruct):
             raise BridgeError("the model reads the values of its input. Export with real arrays")
         if isinstance(tensor, torch.Tensor):
@@ -197,7 +200,12 @@ class Exporter:
         ]
         structs += [jax.ShapeDtypeStruct((2,), np.uint32)] * random
         jitted = jax.jit(program, keep_unused=True)
-        return jax.export.export(jitted, platforms=self._platforms)(*structs), conditions
+        # Tracebacks would put this machine's paths into the program. These contexts are per thread.
+        with (
+            config.include_full_tracebacks_in_locations(True),
+            config.traceback_in_locations_limit(0),
+        ):
+            return jax.export.export(jitted, platforms=self._platforms)(*structs), conditions
 
 
 def _condition_entry(condition: Condition) -> dict[str, str]:

@@ -6,7 +6,7 @@ import jax
 
 
 class Fields(dict[Any, Any]):
-    """A dict whose entries are attributes too, and can be picked by position, as in transformers."""
+    """A dict whose entries are attributes too, and have positions, as in transformers."""
 
     unset: tuple[str, ...] = ()  # Attributes that are None and have no entry.
 

@@ -112,7 +112,7 @@ class Symbols:
 
 
 def _without_floats(expression: list[Any]) -> Expression:
-    """A rounded quotient, such as `int(n * 0.5)`, in integers, since a shape of JAX has no floats."""
+    """A rounded quotient, such as `int(n * 0.5)`, in integers: a shape of JAX has no floats."""
     name, operand = expression[:2]
     if name not in ("floor", "ceil", "trunc") or (ratio := _ratio(operand)) is None:
         return expression

@@ -39,7 +39,7 @@ class Weights:
         return self._numbers[slot]
 
     def number(self, tensor: torch.Tensor) -> int:
-        """A tensor's position in the state. No parameter or buffer has a name with a leading dot."""
+        """A tensor's position in the state. No parameter's or buffer's name starts with a dot."""
         return self._add(tensor, f".tensor{len(self._numbers)}", "other")
 
     def entries(self) -> dict[str, Any]:

@@ -23,6 +23,7 @@ from torch_bridge.export.programs import ExportedProgram, Exporter
 from torch_bridge.export.structure import arrays_in
 from torch_bridge.export.weights import Weights
 from torch_bridge.runtime.engine import Engine
+from torch_bridge.runtime.jax_mode import program_mode
 from torch_bridge.signature.arguments import Arguments
 
 PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
@@ -48,13 +49,12 @@ def export(
     described = describe_arguments(arguments, engine.model.forward)
     shapes = Shapes([shape for shape, _, _ in arguments.specs], described, dynamic_shapes)
     require_writable(folder)
-    with engine.lock, jax.enable_x64(), torch.no_grad(), warnings.catch_warnings():
+    with engine.lock, program_mode(), torch.no_grad(), warnings.catch_warnings():
         # fx cannot generate code for a graph with symbolic arguments, and we never ask it to.
         warnings.filterwarnings("ignore", "Raw Sym")
         frame, _ = engine.frame("forward", arguments)
         programs, gaps = cover(shapes, Exporter(engine, frame, shapes, platforms))
-        if any(p.random for p in programs) and any(a["name"] == KEY for a in described):
-            raise BridgeError(f"a random export takes its key as {KEY}=. Rename that argument")
+        _check_together(programs, described)
         entries = {
             "versions": {"jax": jax.__version__, "torch": torch.__version__},
             "platforms": platforms,
@@ -85,6 +85,17 @@ def _checked_example(args: Any, kwargs: Any) -> tuple[tuple[Any, ...], dict[str,
             f"as a dict in kwargs, not a {type(args).__name__} and a {type(kwargs).__name__}"
         )
     return tuple(args), dict(kwargs or {})
+
+
+def _check_together(programs: list[ExportedProgram], described: list[Any]) -> None:
+    if any(p.random for p in programs) and any(a["name"] == KEY for a in described):
+        raise BridgeError(f"a random export takes its key as {KEY}=. Rename that argument")
+    used = {id(tensor) for program in programs for tensor in (*program.writes, *program.reads)}
+    if any(id(tensor) in used for program in programs for tensor in program.dropped):
+        raise BridgeError(
+            "the model assigns a tensor to an attribute at some sizes and reads it at others. "
+            "Register it as a buffer, so that the export keeps it as state"
+        )
 
 
 def _inputs(arguments: Arguments, described: list[Any], shapes: Shapes) -> list[dict[str, Any]]:
