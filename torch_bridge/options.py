@@ -58,6 +58,8 @@ class Options:
             raise BridgeError(f"max_variants={self.max_variants!r} is not a positive integer")
         if self.mesh is not None and self.device is not None:
             raise BridgeError("pass either device= or mesh=, not both")
+        if self.mesh is not None and self.precision == "int8":
+            raise BridgeError('precision="int8" needs one device. On a mesh, use "bfloat16"')
         if self.mesh is None and self.sharding is not None:
             raise BridgeError("sharding= needs the devices to shard over: pass mesh= as well")
 

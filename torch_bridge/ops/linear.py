@@ -1,23 +1,57 @@
-"""The linear layer that the products pass puts in the place of `mm` and `addmm`."""
+"""The linear layers that passes put in the place of `mm` and `addmm`."""
 
 import os
+from typing import Any
 
+import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from torch_bridge.ops.arrays import operands
+from torch_bridge.ops.arrays import cast, operands
 from torch_bridge.ops.context import Context
 from torch_bridge.ops.matmul import contract
 from torch_bridge.ops.registry import rule
 
+_ROWS_BY_ROWS = ((1,), (1,)), ((), ())
+
+
+def _plus_column(y: Array, bias: Array | None) -> Array:
+    return y if bias is None else lax.add(y, cast(bias, y.dtype)[:, None])
+
 
 def linear(ctx: Context, x: Array, weight: Array, bias: Array | None, rows: bool) -> Array:
     """`x @ weight + bias`, where the weight is [out, in] if `rows` and else [in, out]."""
-    if rows and os.environ.get("FORM") == "WX":
-        y = contract(ctx, weight, x, (((1,), (1,)), ((), ())))
-        y = lax.optimization_barrier(y).T
+    form = os.environ.get("FORM")
+    if rows and form == "WX":
+        return _plus_column(
+            lax.optimization_barrier(contract(ctx, weight, x, _ROWS_BY_ROWS)), bias
+        ).T
+    if rows and form == "WX2":
+        y = contract(ctx, weight, jnp.concatenate([x, x]), _ROWS_BY_ROWS)
+        return _plus_column(lax.optimization_barrier(y)[:, :1], bias).T
+    if rows and form == "RED":
+        y = (weight * x).sum(1)[None]
     else:
         y = contract(ctx, x, weight, (((1,), (int(rows),)), ((), ())))
     return y if bias is None else lax.add(*operands(y.dtype, y, bias))
 
 
+def quantized_linear(ctx: Context, x: Array, steps: Array, scale: Array, bias: Any) -> Array:
+    """`x @ (steps * scale).T + bias`, for int8 steps, as a product of integers.
+
+    Each row of x becomes two rows of int8, the second for what the first rounds off. One would
+    not do: a language model's activations have outliers that leave few steps for the rest.
+    """
+    x = cast(x, np.float32)
+    unit = jnp.maximum(jnp.abs(x).max(1, keepdims=True) / 127, 1e-30)
+    coarse = jnp.round(x / unit)
+    fine = jnp.round((x / unit - coarse) * 254)
+    digits = jnp.concatenate([coarse, fine]).astype(np.int8)
+    sums = lax.dot_general(steps, digits, _ROWS_BY_ROWS, preferred_element_type=np.int32)
+    of_coarse, of_fine = jnp.split(sums.astype(np.float32), 2, axis=1)
+    unit += (x * 0).sum(1, keepdims=True)  # Integers have no NaN, so it travels here.
+    return _plus_column((of_coarse + of_fine / 254) * scale * unit.T, bias).T
+
+
 rule(linear)(linear)
+rule(quantized_linear)(quantized_linear)

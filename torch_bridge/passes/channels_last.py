@@ -9,7 +9,7 @@ from torch import fx
 from torch_bridge.graph import Spec, pruned
 from torch_bridge.ops.channels_last import convolution, group_norm, per_channel
 from torch_bridge.ops.registry import overloads
-from torch_bridge.passes.editing import Editor, calls, dtype, first_result, shape
+from torch_bridge.passes.editing import Editor, calls, dtype, first_result, is_pointwise, shape
 
 aten = torch.ops.aten
 _PER_CHANNEL = [
@@ -21,11 +21,6 @@ _PER_CHANNEL = [
     for overload in overloads(name)
 ]  # fmt: skip
 _REDUCTIONS = (aten.mean.dim, aten.sum.dim_IntList, aten.amax.default)
-_UNTAGGED_POINTWISE = [
-    overload
-    for name in ("_to_copy", "gelu", "hardswish", "hardsigmoid", "hardtanh", "leaky_relu", "mish")
-    for overload in overloads(name)
-]
 
 
 def _to_last(rank: int) -> list[int]:
@@ -77,11 +72,7 @@ class _Rewriter:
             return edit.add(convolution, spec, x, kernel, *args[2:6], args[8])
         if not any(n in self._last and len(shape(n)) == rank for n in node.all_input_nodes):
             return None
-        if torch.Tag.pointwise in getattr(node.target, "tags", ()) or calls(
-            node, *_UNTAGGED_POINTWISE
-        ):
-            if not isinstance(node.meta["spec"], Spec):
-                return None
+        if is_pointwise(node):
             args, kwargs = fx.map_arg((args, node.kwargs), lambda n: self._operand(edit, n, rank))
             return edit.add(node.target, spec, *args, **kwargs)
         position = _to_first(rank)

@@ -10,9 +10,14 @@ from torch import fx
 
 from torch_bridge.capture.schemas import schema_of
 from torch_bridge.graph import Spec, add_node
-from torch_bridge.ops.registry import REPLACED
+from torch_bridge.ops.registry import REPLACED, overloads
 
 aten = torch.ops.aten
+_UNTAGGED_POINTWISE = [
+    overload
+    for name in ("_to_copy", "gelu", "hardswish", "hardsigmoid", "hardtanh", "leaky_relu", "mish")
+    for overload in overloads(name)
+]
 
 
 def shape(node: Any) -> tuple[Any, ...]:
@@ -36,6 +41,13 @@ def calls(node: Any, *targets: Any) -> bool:
     """Whether this is a node of one of these operators, to be lowered by its built-in rule."""
     found = isinstance(node, fx.Node) and node.target in targets
     return found and not node.meta.get("host") and node.target not in REPLACED
+
+
+def is_pointwise(node: fx.Node) -> bool:
+    """Whether each element of a node's one result comes from that place in its broadcast inputs."""
+    tagged = torch.Tag.pointwise in getattr(node.target, "tags", ())
+    known = calls(node, node.target) and (tagged or node.target in _UNTAGGED_POINTWISE)
+    return known and isinstance(node.meta["spec"], Spec)
 
 
 def first_result(node: fx.Node) -> list[fx.Node]:

@@ -11,8 +11,10 @@ from torch_bridge.passes.batch_norm import fold_batch_norm
 from torch_bridge.passes.channels_last import channels_last
 from torch_bridge.passes.epilogues import fuse_epilogues, wants_epilogues
 from torch_bridge.passes.hoist import hoist
+from torch_bridge.passes.precision import multiply_in_bfloat16, quantize_weights
 from torch_bridge.passes.products import prepare_products
 from torch_bridge.passes.simplify import simplify
+from torch_bridge.passes.used_rows import keep_used_rows
 
 
 def optimize(
@@ -23,14 +25,21 @@ def optimize(
     Work on them alone may be replaced by a placeholder whose source is a `Derived`.
     """
     if _has_symbolic_sizes(graph):
-        return pruned(graph)
+        return multiply_in_bfloat16(pruned(graph)) if precision == "bfloat16" else pruned(graph)
     graph = simplify(graph)
-    if target.platform == "cpu" and target.mesh is None:
+    if target.mesh is None:
+        graph = keep_used_rows(graph)
+    on_cpu = target.platform == "cpu" and target.mesh is None
+    if on_cpu:
         graph = channels_last(fold_batch_norm(graph, weights))
-        if target.kernels != "pallas":
-            graph = prepare_products(graph, weights)
-        if weights:
-            graph = hoist(graph, weights)
+    if weights and precision == "int8":
+        graph = quantize_weights(prepare_products(graph, weights), weights)
+    elif on_cpu and target.kernels != "pallas":
+        graph = prepare_products(graph, weights)
+    if precision == "bfloat16":
+        graph = multiply_in_bfloat16(graph)
+    if weights and (on_cpu or (precision and target.mesh is None)):
+        graph = hoist(graph, weights)
     return fuse_epilogues(graph) if wants_epilogues(target) else graph
 
 
