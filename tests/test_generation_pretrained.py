@@ -16,7 +16,8 @@ def agree(model, inputs, compiles):
     fast = JittableModule(model, strict=True)
     same(fast.generate(**inputs, **LENGTHS), model.generate(**inputs, **LENGTHS))
     assert fast.stats.compiles == compiles
-    return fast
+    alone = {name: tensor[:1] for name, tensor in inputs.items()}  # The longest, without padding.
+    same(fast.generate(**alone, **LENGTHS), model.generate(**alone, **LENGTHS))
 
 
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
@@ -36,7 +37,7 @@ def test_t5():
 
 def test_whisper():
     extractor = hf.AutoFeatureExtractor.from_pretrained("openai/whisper-tiny")
-    sounds = [torch.sin(torch.arange(16000 * n) ** 1.1 / 30).numpy() for n in (1, 3)]
+    sounds = [torch.sin(torch.arange(16000 * n) ** 1.1 / 30).numpy() for n in (3, 1)]
     inputs = extractor(sounds, sampling_rate=16000, return_tensors="pt", return_attention_mask=True)
     model = hf.WhisperForConditionalGeneration.from_pretrained("openai/whisper-tiny")
     agree(model, inputs, 4)  # One of them detects the language.
