@@ -101,9 +101,10 @@ def choose_program(manifest: dict[str, Any], sizes: Mapping[str, int]) -> int:
     if [] in broken:
         return broken.index([])
     shown = ", ".join(f"{name}={size}" for name, size in sizes.items())
+    nearest = min(broken, key=len)
     message = (
         f"the export has no program for inputs whose shapes have {shown}. "
-        f"The nearest needs {' and '.join(map(show, min(broken, key=len)))}. "
+        f"The nearest needs {' and '.join(map(show, nearest))}. "
     )
     for gap in manifest["gaps"]:
         if all(holds(guard, sizes) for guard in gap["guards"]):

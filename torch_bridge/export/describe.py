@@ -49,8 +49,9 @@ def describe(
 
 
 def _is_plain_object(value: Any) -> bool:
+    kind: type = type(value)
     code = isinstance(value, (type, torch.nn.Module))
-    return not code and objects.base_of(type(value)) is not None and objects.items(value) is None
+    return not code and objects.base_of(kind) is not None and objects.items(value) is None
 
 
 def _belongs_to_torch(attribute: Any) -> bool:
@@ -71,6 +72,7 @@ def describe_arguments(arguments: Arguments, forward: Callable[..., Any]) -> lis
         parameters = []
     names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     args, kwargs, _ = arguments.rebuild([_Input(n) for n in range(len(arguments.tensors))])
+    given: list[tuple[str, int | None, Any]]
     given = [(names[n] if n < len(names) else f"args[{n}]", n, v) for n, v in enumerate(args)]
     given += [(k, names.index(k) if k in names else None, v) for k, v in kwargs.items()]
 

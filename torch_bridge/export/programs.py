@@ -180,7 +180,8 @@ class Exporter:
     def _export(
         self, graph: fx.Graph, inputs: dict[int, Spec], written: int, scope: Scope
     ) -> tuple[jax.export.Exported, list[Condition]]:
-        random, conditions = is_random(graph), []
+        random = is_random(graph)
+        conditions: list[Condition] = []
 
         def program(*arrays: Any) -> list[Any]:
             key = key_from_seed(arrays[-1]) if random else None

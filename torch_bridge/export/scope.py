@@ -14,7 +14,8 @@ import torch
 from torch_bridge.export.expressions import OPERATIONS, Expression, evaluate, holds
 from torch_bridge.export.symbols import Symbols
 
-_IN_JAX: dict[str, Callable[..., Any]] = OPERATIONS | {
+_IN_JAX: dict[str, Callable[..., Any]] = {
+    **OPERATIONS,
     "max": lambda *sizes: functools.reduce(jax.core.max_dim, sizes),
     "min": lambda *sizes: functools.reduce(jax.core.min_dim, sizes),
     "**": lambda base, power: (base if type(power) is int and power >= 0 else base * 1.0) ** power,

@@ -133,14 +133,14 @@ def _ratio(expression: Expression) -> tuple[Expression, int] | None:
     if not isinstance(expression, list) or _is_whole(expression):
         return expression, 1
     name, *operands = expression
-    if name == "/" and (top := _ratio(operands[0])) and _is_exact(operands[0]):
+    if name == "/" and (of := _ratio(operands[0])) and _is_exact(operands[0]):
         by = _ratio(operands[1]) if isinstance(operands[1], (int, float)) else None
-        return (["*", top[0], by[1]], top[1] * by[0]) if by and by[0] > 0 else None
+        return (["*", of[0], by[1]], of[1] * by[0]) if by and by[0] > 0 else None
     parts = [_ratio(operand) for operand in operands]
     if name not in ("float", "*", "+") or not _is_exact(expression) or None in parts:
         return None
-    (top, bottom), *rest = parts  # type: ignore[misc]
-    for other, under in rest:  # type: ignore[misc]
+    (top, bottom), *rest = filter(None, parts)
+    for other, under in rest:
         top = ["*", top, other] if name == "*" else ["+", ["*", top, under], ["*", other, bottom]]
         bottom *= under
     return top, bottom

@@ -10,7 +10,7 @@ from torch_bridge.errors import BridgeError
 def find_device(wanted: Any) -> Any:
     """The JAX device for None, a device of JAX or torch, or a name such as "cpu" or "cuda:1"."""
     if wanted is None:
-        wanted = jax.config.jax_default_device or jax.local_devices()[0]
+        wanted = jax.default_device.value or jax.local_devices()[0]
     if isinstance(wanted, jax.Device):
         return wanted
     platform, _, index = str(wanted).partition(":")
