@@ -2,6 +2,7 @@
 
 import collections
 import contextvars
+import dis
 import functools
 import gc
 import itertools
@@ -75,6 +76,15 @@ def _is_library(module_name: Any) -> bool:
 def _names_in(code: types.CodeType) -> tuple[str, ...]:
     nested = (_names_in(inner) for inner in code.co_consts if isinstance(inner, types.CodeType))
     return tuple(dict.fromkeys(itertools.chain(code.co_names, *nested)))
+
+
+@functools.lru_cache(maxsize=4096)
+def _globals_in(code: types.CodeType) -> tuple[str, ...]:
+    """Without the names of attributes: `output.loss` does not read a script's variable `loss`."""
+    steps = dis.get_instructions(code)
+    own = (step.argval for step in steps if "GLOBAL" in step.opname or "_NAME" in step.opname)
+    nested = (_globals_in(inner) for inner in code.co_consts if isinstance(inner, types.CodeType))
+    return tuple(dict.fromkeys(itertools.chain(own, *nested)))
 
 
 def hidden_state(value: Any) -> Any:
@@ -268,11 +278,17 @@ class Surroundings:
             members += [("defaults", function.__defaults__), ("defaults", function.__kwdefaults__)]
             members.append((function.__name__, vars(function)))
         names = _names_in(code)
-        members.extend(self._look_up(function.__globals__, names, library))
+        direct = names if library else _globals_in(code)
+        members.extend(self._look_up(function.__globals__, direct, names, library))
         return self._follow(Identity(code), members)
 
     def _look_up(
-        self, space: dict[str, Any], names: Sequence[str], library: bool, depth: int = 0
+        self,
+        space: dict[str, Any],
+        names: Sequence[str],
+        attributes: Sequence[str],
+        library: bool,
+        depth: int = 0,
     ) -> Iterator[tuple[str, Any]]:
         """The globals that code may read, such as `SCALE` and `settings.SCALE`."""
         if not library:
@@ -287,7 +303,7 @@ class Surroundings:
             yield name, member
             own_module = isinstance(member, types.ModuleType) and not _is_library(member.__name__)
             if own_module and depth < 3:
-                yield from self._look_up(vars(member), names, False, depth + 1)
+                yield from self._look_up(vars(member), attributes, attributes, False, depth + 1)
 
 
 def _is_data(value: Any) -> bool:
