@@ -1,6 +1,7 @@
 """The train step against eager PyTorch with torch.optim."""
 
 import copy
+import re
 
 import jax
 import numpy as np
@@ -75,6 +76,26 @@ def test_state_is_updated_in_place(donate):
     after = jax.tree.leaves((fast.params, fast.buffers, step.opt_state))
     assert [array.is_deleted() for array in before] == [donate] * len(before)
     assert [a.unsafe_buffer_pointer() == p for a, p in zip(after, places)] == [donate] * len(after)
+
+
+def test_the_update_copies_no_state():
+    model = nn.Sequential(nn.Embedding(500, 4), mlp())
+    fast, batch = JittableModule(model), (torch.randint(500, (8,)), torch.randint(3, (8,)))
+    step = fast.train_step(class_loss, optax.adamw(1e-3))
+    assert not re.findall(r"f32\[500,4\]\S* copy\(", step.compile(*batch).as_text())
+    compiles = fast.stats.compiles
+    step(*batch)
+    assert fast.stats.compiles == compiles + 1  # The optimizer's first state.
+
+
+def test_a_variable_named_like_an_attribute_is_not_an_input():
+    script = {}
+    exec("def loss_fn(model, x): return model(x).mean()", script)
+    fast = JittableModule(mlp())
+    step = fast.train_step(script["loss_fn"], optax.sgd(0.1))
+    for _ in range(2):
+        script["mean"] = step(torch.ones(2, 4))
+    assert fast.stats.traces == 1
 
 
 def test_frozen_and_unused_parameters_stay_as_they_are():

@@ -22,7 +22,7 @@ from torch_bridge.runtime.xla_options import default_options
 from torch_bridge.signature.arguments import matmul_precision
 from torch_bridge.state.placement import Placement
 
-# A program returns a patch's old values. Without this, XLA copies the whole tensor to read them.
+# Without this, XLA copies a donated input if a read of it is not an ancestor of the write to it.
 _READ_BEFORE_WRITING = {"xla_cpu_copy_insertion_use_region_analysis": True}
 
 
@@ -98,16 +98,18 @@ class Compiler:
             graph = optimize(graph, target, weights, self.options.precision)
             patches = any(d.position is not None and not d.rolls_back for d in donations)
             donations = [*donations, *(pass_through(graph, *entry) for entry in passed_through)]
-            options = self.xla_options(graph)
-            if target.platform == "cpu" and patches:
-                options = _READ_BEFORE_WRITING | options
+            options = self.xla_options(graph, in_place=patches)
             program = self._programs[key] = Program(graph, target, donations, sharding_of, options)
         return program
 
-    def xla_options(self, graph: fx.Graph) -> dict[str, Any]:
-        """The compiler options for an optimized graph. The user's have the last word."""
+    def xla_options(self, graph: fx.Graph, in_place: bool = False) -> dict[str, Any]:
+        """The compiler options for an optimized graph. The user's have the last word.
+
+        `in_place` is for a program that overwrites large inputs whose old values it also reads.
+        """
         own = self.options.extra_jit_args.get("compiler_options") or {}
-        return default_options(self.placement.platform) | dict(own)
+        ordered = _READ_BEFORE_WRITING if in_place and self.placement.platform == "cpu" else {}
+        return default_options(self.placement.platform) | ordered | dict(own)
 
     def compile(self, lowered: jax.stages.Lowered, compiler_options: dict[str, Any]) -> Any:
         """The executable of a lowered program. Every compilation goes through here."""

@@ -116,12 +116,18 @@ class TrainStep:
     def lower(self, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
         """The program of a step on such a batch. It needs no values, and allocates no state."""
         with self._locked():
-            frame, key = self._frame(args, kwargs)
-            variant = (
-                self._variants[key][0] if key in self._variants else self._add_variant(frame, key)
-            )
-            self._optimizer.prepare(variant.params)
-            return variant.program.lower()
+            return self._prepared(args, kwargs).program.lower()
+
+    def compile(self, /, *args: Any, **kwargs: Any) -> jax.stages.Compiled:
+        """The executable of a step on such a batch, made ahead of time. It takes no step."""
+        with self._locked():
+            return self._prepared(args, kwargs).executable()
+
+    def _prepared(self, args: Any, kwargs: Any) -> Variant:
+        frame, key = self._frame(args, kwargs)
+        variant = self._variants[key][0] if key in self._variants else self._add_variant(frame, key)
+        self._optimizer.prepare(variant.params)
+        return variant
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write parameters, buffers, optimizer state and random state to a folder.

@@ -47,8 +47,16 @@ class Variant:
             changed = (*trained.values(), *(n for n in self.program.written if n >= frame.given))
             engine.store.refuse_double_donation({id(frame.tensor(number)) for number in changed})
         self.strays, self.params = Geometry(trace.strays), selection.structs(slots)
+        self._options = engine.compiler.xla_options(self.program.graph, in_place=True)
         self._overlap = OverlapCheck(trace)
         self._executable: Any = None
+        self._has_run = False
+
+    def executable(self) -> Any:
+        """The program, compiled. The optimizer has to be prepared for `params`."""
+        if self._executable is None:
+            self._executable = self._engine.compiler.compile(self.program.lower(), self._options)
+        return self._executable
 
     def run(self, frame: Frame, count_step: Callable[[], None]) -> tuple[str | None, Any]:
         """The result, or the line at which a value was not what the variant is specialised to.
@@ -61,8 +69,9 @@ class Variant:
             self._overlap(frame)
         self._optimizer.prepare(self.params)
         slots = {n: store.slot(frame.tensor(n)) for n in program.layouts if n >= frame.given}
-        if self._executable is None:
-            self._executable = self._compile(frame, slots)
+        if not self._has_run:
+            _require_agreement(frame, slots)
+        executable, self._has_run = self.executable(), True
 
         def array(number: int, donated: bool) -> Any:
             if number in slots:
@@ -75,7 +84,7 @@ class Variant:
         read = {number: array(number, False) for number in program.read}
         before = State(params, self._optimizer.arrays(params, compiler.compile), written)
         with interrupts_deferred():
-            after, results, status = self._executable(before, read, frame.seed)
+            after, results, status = executable(before, read, frame.seed)
             failed, observed = np.asarray(status.addressable_data(0)).tolist()
             self._adopt(frame, slots, after, advanced=failed < 0)
             if failed < 0:
@@ -87,14 +96,6 @@ class Variant:
             raise condition.failure(observed)
         self._engine.stats.guard_failures += 1
         return condition.where, None
-
-    def _compile(self, frame: Frame, slots: dict[int, Slot]) -> Any:
-        if batches.spans_processes(frame.store.placement):
-            values = {f"argument {n}": x for n, x in enumerate(frame.arguments.tensors)}
-            values |= {s.name or f"tensor {n}": s.tensor for n, s in slots.items() if not s.ahead}
-            batches.require_same_everywhere(values)
-        compiler = self._engine.compiler
-        return compiler.compile(self.program.lower(), compiler.xla_options(self.program.graph))
 
     def _adopt(self, frame: Frame, slots: dict[int, Slot], after: State, advanced: bool) -> None:
         self._optimizer.adopt(after.optimizer)
@@ -110,6 +111,13 @@ class Variant:
                 slot.advance(array)
                 if slot.name is None and not tensor.is_meta:  # The user reads it directly.
                     slot.write_back()
+
+
+def _require_agreement(frame: Frame, slots: dict[int, Slot]) -> None:
+    if batches.spans_processes(frame.store.placement):
+        values = {f"argument {n}": x for n, x in enumerate(frame.arguments.tensors)}
+        values |= {s.name or f"tensor {n}": s.tensor for n, s in slots.items() if not s.ahead}
+        batches.require_same_everywhere(values)
 
 
 def _deliver(frame: Frame, trace: Trace, written: Any, results: Any) -> Any:
