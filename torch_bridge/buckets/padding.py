@@ -71,7 +71,7 @@ class Call:
         return mask is not None and mask.ndim == 2 and not bool(mask[:, 0].all())
 
     def resized(self, real: Sizes, sizes: Sizes, noisy: bool = False) -> dict[str, torch.Tensor]:
-        """The tensors cut to `real` and padded to `sizes`; if `noisy`, with values that stand out."""
+        """The tensors cut to `real` and padded to `sizes`; if `noisy`, with striking values."""
         tensors = {}
         for name, tensor in self.tensors.items():
             for axis, label in self._axes[name].items():

@@ -1,4 +1,4 @@
-"""Tries a bucket before it is used: does padding change the result, and which axes does it reach?"""
+"""Tries a bucket before its use: does padding change the result, and which axes does it reach?"""
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any

@@ -159,7 +159,7 @@ class _Variant:
         old = members.get(effect.key) if isinstance(members, dict) else None
         if type(effect.value) is tuple and effect.value[0] == TENSOR:
             result = self.trace.results[effect.value[1]]
-            source = state.sources(frame).get(id(old))
+            source = state.sources(frame).get(id(old), -1)
             if source not in self.function.sources and source not in self._dtypes:
                 return  # Nothing reads it, as with a weight that a hook computes for each call.
             if outputs_of(self.trace.graph)[result.position].meta["spec"].shape == old.shape:  # type: ignore[union-attr]

@@ -160,10 +160,10 @@ class Driver(StandIn):
         if getattr(cache, "is_compileable", False):
             return {}
         fresh = type(cache) is caches.DynamicCache and not hasattr(cache, "_is_user_defined")
-        if fresh and getattr(self, "_can_compile_fullgraph", False):
-            if not holds_only_attention(cache):
-                size = Shapes(self).size(expected, SMALLEST_CACHE)
-                return {"cache": caches.StaticCache(self.config, size)}
+        compilable = getattr(self, "_can_compile_fullgraph", False)
+        if fresh and compilable and not holds_only_attention(cache):
+            size = Shapes(self).size(expected, SMALLEST_CACHE)
+            return {"cache": caches.StaticCache(self.config, size)}
         self._run.slow_path(
             f"{type(self).__name__} cannot decode over a cache of fixed size here, so a program "
             "may be compiled for each length. The original model's generate may be faster"

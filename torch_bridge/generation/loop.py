@@ -112,8 +112,8 @@ class Loop:
         sources = (node.meta["source"] for node in inputs_of(trace.graph))
         weights = set(filter(frame.is_state, sources))
         program = engine.compiler.program(trace.graph, frame.sharding_of, weights=weights)
-        loops = next((o.loops for o in others if o is not None and o.program is program), {})
-        return _Captured(trace, program, Geometry(trace.strays), loops)
+        shared = (o.loops for o in others if o is not None and o.program is program)
+        return _Captured(trace, program, Geometry(trace.strays), next(shared, {}))
 
     def run(self, choice: Choice, state: State, settings: Settings) -> tuple[State, Any]:
         """Take up to `settings.steps` steps. Gives the new state and the chosen tokens."""

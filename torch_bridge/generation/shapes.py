@@ -57,9 +57,9 @@ class Shapes:
             self._per_token |= {"inputs_embeds": 1, "token_type_ids": -1}
 
     def size(self, needed: int, smallest: int, wanted: int = 0) -> int:
-        """A bucket for `wanted` positions, at least `needed`, and if it can be within the model's."""
+        """A bucket for `wanted` positions, at least `needed`, within the model's if possible."""
         size = bucket(max(needed, wanted), smallest)
-        return min(size, self.positions) if needed <= (self.positions or 0) else size
+        return min(size, self.positions) if self.positions and needed <= self.positions else size
 
     def tokens(self, inputs: dict[str, Any]) -> torch.Tensor:
         """The new tokens or their embeddings."""
@@ -92,10 +92,10 @@ class Shapes:
                 inputs[name] = padded(inputs[name], axis, size, None)
         if self._takes_mask:
             _extend_mask(inputs, self.names.mask, tokens, length + tokens.shape[1], capacity)
-        encoded = inputs.get("encoder_outputs")
+        encoded: Any = inputs.get("encoder_outputs")
         plain = isinstance(encoded, dict) and list(encoded) == ["last_hidden_state"]
         if self._encodes_text and plain and not wants_details(inputs):
-            states = encoded["last_hidden_state"]  # type: ignore[index]
+            states = encoded["last_hidden_state"]
             width = bucket(states.shape[1], SMALLEST_CACHE)
             _extend_mask(inputs, "attention_mask", states, states.shape[1], width)
             inputs["encoder_outputs"] = type(encoded)(last_hidden_state=padded(states, 1, width, 0))

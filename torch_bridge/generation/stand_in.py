@@ -45,7 +45,8 @@ class Run:
     def stand_in(self, path: str) -> Any:
         """The stand-in for the submodule at a path."""
         module = self.engine.model.get_submodule(path)
-        twin: Any = object.__new__(_subclass(self.drivers.get(path, Plain), type(module)))
+        kind: Any = type(module)
+        twin: Any = object.__new__(_subclass(self.drivers.get(path, Plain), kind))
         for name, value in (("__dict__", vars(module)), ("_run", self), ("_path", path)):
             object.__setattr__(twin, name, value)
         return twin

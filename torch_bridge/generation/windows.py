@@ -16,8 +16,8 @@ class _CountedLayer(StaticSlidingWindowLayer):
     """Works on the tensors of a sliding layer, and leaves in them what that layer would."""
 
     def __init__(self, layer: Any) -> None:
-        vars(self).update(vars(layer))
-        seen = vars(self).pop("cumulative_length_int")
+        self.__dict__.update(vars(layer))
+        seen = self.__dict__.pop("cumulative_length_int")
         self.seen = torch.tensor(seen, device=layer.device)
         self.rolls = not layer.is_croppable or seen >= layer.max_cache_len
 

@@ -58,7 +58,7 @@ class MeshPlacement(Placement):
 
     def _match(self, patterns: Mapping[Any, Any], model: torch.nn.Module) -> None:
         """A tensor takes the first pattern that matches any of its names."""
-        tensors = dict(model.named_parameters(remove_duplicate=False))
+        tensors: dict[str, torch.Tensor] = dict(model.named_parameters(remove_duplicate=False))
         tensors |= dict(model.named_buffers(remove_duplicate=False))
         chosen: dict[int, PartitionSpec] = {}
         used: set[Any] = set()

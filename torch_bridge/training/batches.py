@@ -38,6 +38,7 @@ def first_part(
 ) -> Arguments:
     """The arguments that one pass sees, with the `dtypes` of arrays replaced."""
     cut = []
+    shape: tuple[int, ...]
     for number, (tensor, (shape, dtype, _)) in enumerate(zip(arguments.tensors, arguments.specs)):
         if parts > 1 and number in split:
             shape = (shape[0] // parts, *shape[1:])
