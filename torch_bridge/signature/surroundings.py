@@ -19,12 +19,12 @@ from typing import Any
 import jax
 import numpy as np
 import torch
-from torch._C._dynamo.guards import dict_version
 from torch.nn.modules import module as torch_module
 
 from torch_bridge.errors import Untraceable
 from torch_bridge.signature import objects
 from torch_bridge.signature.arguments import require_plain
+from torch_bridge.signature.dict_watch import DictWatch
 from torch_bridge.signature.objects import MISSING, Identity, Value
 
 MAX_OBJECTS = 1_000_000
@@ -36,29 +36,11 @@ _MODULE_BOOKKEEPING = frozenset(vars(torch.nn.Module())) - {
     "training", "_parameters", "_buffers", "_modules", *_HOOKS,
 }  # fmt: skip
 # Objects of these packages are tools and not state: streams, locks, loggers, compiled functions.
-_TOOLS = frozenset(
-    [
-        "logging",
-        "threading",
-        "queue",
-        "asyncio",
-        "concurrent",
-        "multiprocessing",
-        "weakref",
-        "_weakrefset",
-        "typing",
-        "abc",
-        "pathlib",
-        "unittest",
-        "_pytest",
-        "hypothesis",
-        "tqdm",
-        "jax",
-        "jaxlib",
-        "torch_bridge",
-        "torchax",
-    ]
-)
+_TOOLS = {
+    "logging", "threading", "queue", "asyncio", "concurrent", "multiprocessing", "weakref",
+    "_weakrefset", "typing", "abc", "pathlib", "unittest", "_pytest", "hypothesis", "tqdm", "jax",
+    "jaxlib", "torch_bridge", "torchax",
+}  # fmt: skip
 
 
 @functools.lru_cache(maxsize=4096)
@@ -149,7 +131,7 @@ class Surroundings:
                     f"under {label!r}), too many to watch; keep datasets out of its attributes and "
                     "globals"
                 )
-        self._versions = list(map(dict_version, self._dicts))
+        self._watched_dicts = DictWatch(self._dicts)
         self._members = gc.get_referents(*self._sequences)
         self._lengths = [len(s) for s in self._sequences if type(s) is list]
         self._lists = [s for s in self._sequences if type(s) is list]
@@ -157,7 +139,7 @@ class Surroundings:
 
     def unchanged(self) -> bool:
         """Whether no attribute, entry, closure variable or global was touched since the scan."""
-        if list(map(dict_version, self._dicts)) != self._versions:
+        if not self._watched_dicts.unchanged():
             return False
         members = gc.get_referents(*self._sequences)
         found = map(dict.get, self._spaces, self._names, itertools.repeat(MISSING))
