@@ -98,11 +98,17 @@ def test_promotion(left, right):
     matches(lambda x, y: (x + y, x * y, x / y, x < y, torch.where(x > 0, x, y)), left, right)
 
 
-@pytest.mark.xfail(reason="XLA simplifies these as if floats were real numbers")
 @cases(
-    masked_infinity=(lambda x, mask: x * mask, t([INF, 1.0]), t([False, True])),
     rounding_by_addition=(lambda x: x + 2.0**23 - 2.0**23, t([1.25, 7.75])),
     round_trip_through_exp=(lambda x: x.exp().log(), t([100.0, -200.0])),
+)
+def test_floats_are_not_taken_for_real_numbers(function, args):
+    matches(function, *args, exact=True)
+
+
+@pytest.mark.xfail(reason="XLA selects by a boolean factor, and flushes subnormals to zero")
+@cases(
+    masked_infinity=(lambda x, mask: x * mask, t([INF, 1.0]), t([False, True])),
     subnormals=(lambda x: x > 0, t([1e-40, 1.0])),
 )
 def test_known_differences(function, args):

@@ -13,6 +13,7 @@ from torch_bridge.passes.epilogues import fuse_epilogues, wants_epilogues
 from torch_bridge.passes.hoist import hoist
 from torch_bridge.passes.precision import multiply_in_bfloat16, quantize_weights
 from torch_bridge.passes.products import prepare_products
+from torch_bridge.passes.rounding import keep_rounding
 from torch_bridge.passes.simplify import simplify
 from torch_bridge.passes.used_rows import keep_used_rows
 
@@ -25,7 +26,8 @@ def optimize(
     Work on them alone may be replaced by a placeholder whose source is a `Derived`.
     """
     if _has_symbolic_sizes(graph):
-        return multiply_in_bfloat16(pruned(graph)) if precision == "bfloat16" else pruned(graph)
+        graph = keep_rounding(pruned(graph))
+        return multiply_in_bfloat16(graph) if precision == "bfloat16" else graph
     graph = simplify(graph)
     if target.mesh is None:
         graph = keep_used_rows(graph)
@@ -40,7 +42,7 @@ def optimize(
         graph = multiply_in_bfloat16(graph)
     if weights and (on_cpu or (precision and target.mesh is None)):
         graph = hoist(graph, weights)
-    return fuse_epilogues(graph) if wants_epilogues(target) else graph
+    return keep_rounding(fuse_epilogues(graph) if wants_epilogues(target) else graph)
 
 
 def _has_symbolic_sizes(graph: fx.Graph) -> bool:
