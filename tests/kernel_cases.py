@@ -61,6 +61,14 @@ def graph_of(module, *inputs):
         return engine.capture("forward", frame).graph
 
 
+def imagined_device(platform):
+    """Newer releases of JAX have to be told which GPU a kernel is for."""
+    if platform != "cuda" or jax.__version_info__ < (0, 11):
+        return contextlib.nullcontext()
+    device = jax.sharding.AbstractDevice("NVIDIA H100", None, "gpu")
+    return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device))
+
+
 def lowered_for(platform, module, *inputs):
     """The text of the forward and backward pass with the kernels on, lowered for a platform."""
     graph = fuse_epilogues(graph_of(module, *inputs))
@@ -72,6 +80,6 @@ def lowered_for(platform, module, *inputs):
         return sum(result.astype(np.float32).sum() for result in results)
 
     floats = [number for number, spec in enumerate(specs) if spec.dtype.is_floating_point]
-    with jax.enable_x64():
+    with jax.enable_x64(), imagined_device(platform):
         traced = jax.jit(jax.value_and_grad(total, floats)).trace(*structs)
         return traced.lower(lowering_platforms=(platform,)).as_text()

@@ -189,7 +189,9 @@ def test_a_mere_reader_does_not_discard_newer_values():
 
 
 @pytest.mark.parametrize("write_back", [True, False])
-def test_ctrl_c_during_a_donating_call_loses_nothing(write_back, monkeypatch):
+def test_ctrl_c_during_a_donating_call_loses_nothing(write_back, monkeypatch, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # Background jobs ignore it.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     fast, reference = pair(normed(), write_back=write_back)
     x, run = torch.randn(5, 4), Program.run
     agree(fast, reference, x)

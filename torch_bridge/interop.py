@@ -36,25 +36,38 @@ __all__ = ["JittableModule", "extract_jax", "import_torchax"]
 
 
 def import_torchax() -> ModuleType:
-    """Import and return torchax, also on a torch that has dropped operator overloads it names."""
+    """Import and return torchax, also on a torch that has dropped operators that it names."""
     if "torchax" not in sys.modules and importlib.util.find_spec("torchax") is None:
         raise missing_extra("torch_bridge.interop.import_torchax", "torchax", "torchax")
-    find = torch._ops.OpOverloadPacket.__getattr__
-
-    def find_or_invent(packet: Any, overload: str) -> Any:
-        try:
-            return find(packet, overload)
-        except AttributeError:
-            asker = sys._getframe(1).f_globals.get("__name__", "")
-            if overload.startswith("__") or not asker.startswith("torchax"):
-                raise
-            return object()  # A key in torchax's tables that no operator will ever equal.
-
-    with mock.patch.object(torch._ops.OpOverloadPacket, "__getattr__", find_or_invent):
+    with _lenient(torch._ops._OpNamespace), _lenient(torch._ops.OpOverloadPacket):
         import torchax
 
         torchax.default_env()  # It loads the tables.
     return torchax
+
+
+class _Absent:
+    """A key in torchax's tables that no operator will ever equal. So are its overloads."""
+
+    def __getattr__(self, name: str) -> "_Absent":
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return _Absent()
+
+
+def _lenient(kind: Any) -> Any:
+    find = kind.__getattr__
+
+    def find_or_invent(owner: Any, name: str) -> Any:
+        try:
+            return find(owner, name)
+        except AttributeError:
+            asker = sys._getframe(1).f_globals.get("__name__", "")
+            if name.startswith("__") or not asker.startswith("torchax"):
+                raise
+            return _Absent()
+
+    return mock.patch.object(kind, "__getattr__", find_or_invent)
 
 
 # torchax's tensors and modes

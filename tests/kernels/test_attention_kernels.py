@@ -10,6 +10,7 @@ from kernel_cases import CUSTOM_CALLS, agree_with_gradients, lowered_for, outcom
 from torch import nn
 
 from torch_bridge import JittableModule
+from torch_bridge.kernels.shipped import JAX_SHIPS_TRITON_ATTENTION
 from torch_bridge.ops import kernels
 
 FORMS = ["mosaic", "triton", "xla"]
@@ -84,6 +85,8 @@ def test_random_calls(examples):
 
 @pytest.mark.parametrize("form", ["mosaic", "triton"])
 def test_the_kernels_of_jax(form):
+    if form == "triton" and not JAX_SHIPS_TRITON_ATTENTION:
+        pytest.skip("this release of JAX has no Triton attention")
     inputs = tensors(*[(1, 1, 256, 64)] * 3, dtype=torch.bfloat16)
     with small_tiles(form), mock.patch.object(kernels.Attention, "__call__", None):
         agree_with_gradients(attend(is_causal=True), *inputs, options={"kernels": "pallas"})
@@ -120,4 +123,5 @@ def test_lowers_for_accelerators(platform, case):
         inputs = tensors(*[(1, 2, 256, 64)] * 3, dtype=torch.bfloat16)
     text = lowered_for(platform, attend(is_causal=case != "masked", enable_gqa=True), *inputs)
     assert text.count(CUSTOM_CALLS[platform]) >= 3
-    assert ("attention_key_gradient" in text) == (case != "shipped")
+    is_shipped = case == "shipped" and (platform == "tpu" or JAX_SHIPS_TRITON_ATTENTION)
+    assert ("attention_key_gradient" in text) != is_shipped

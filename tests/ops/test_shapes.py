@@ -11,7 +11,7 @@ CUBE = floats(3, 4, 5)
 
 
 @cases(
-    arange=(lambda: (torch.arange(0, 1, 0.1), torch.arange(9, -9, -4), torch.arange(0)),),
+    arange=(lambda: (torch.arange(0, 1.1, 0.125), torch.arange(9, -9, -4), torch.arange(0)),),
     half_arange=(lambda: torch.arange(1000, dtype=torch.bfloat16)[256::64],),
     linspace=(lambda: [torch.linspace(-1, 1, steps) for steps in (0, 1, 2, 5)],),
     fills=(lambda x: (x.new_full((2,), 2**40), torch.full_like(x, 2.7), x.new_ones(())), t([1])),

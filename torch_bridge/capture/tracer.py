@@ -9,7 +9,7 @@ from torch._decomp import decomposition_table
 from torch._subclasses import fake_tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from torch_bridge.capture import control_flow, mutation, special
+from torch_bridge.capture import control_flow, masked_writes, mutation, special
 from torch_bridge.capture.inputs import Inputs
 from torch_bridge.capture.recorder import Recorder
 from torch_bridge.capture.schemas import draws_numbers, map_tensors, schema_of, tensors_in
@@ -81,6 +81,9 @@ class Tracer(TorchDispatchMode):
             args[0] = special.lift_number(self, args[0])
         if operator in special.HANDLERS:
             return special.HANDLERS[operator](self, *args, **kwargs)
+        if operator is torch.ops.aten.index.Tensor and masked_writes.applies(args[1]):
+            with self._inside(operator):
+                return masked_writes.values_gradient(*args)
         if schema.is_composite and (
             schema.is_view or schema.written or not has_rule(operator, args, kwargs)
         ):

@@ -6,6 +6,7 @@ They take no general mask and no precision, and need whole tiles.
 import contextlib
 import functools
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -14,6 +15,9 @@ from jax import Array
 from torch_bridge.kernels.attention import Attention
 
 _TILE = 128
+JAX_SHIPS_TRITON_ATTENTION = (
+    Path(jax.__file__).with_name("experimental").joinpath("pallas/ops/gpu/attention.py").exists()
+)
 
 
 def shipped_attention(
@@ -22,6 +26,7 @@ def shipped_attention(
     """The result of `attention` from one of JAX's kernels, or None if none fits."""
     if (
         attention.backend.form == "xla"
+        or (attention.backend.form == "triton" and not JAX_SHIPS_TRITON_ATTENTION)
         or mask is not None
         or query.dtype != "bfloat16"
         or not query.shape == key.shape == value.shape

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+import torch
 from jax import Array, lax
 
 from torch_bridge.dtypes import accumulator
@@ -44,7 +45,9 @@ def _sign(x: Array) -> Array:
 def _angle(x: Array) -> Array:
     if is_complex(x.dtype):
         return lax.atan2(lax.imag(x), lax.real(x))
-    return jnp.where(x < 0, math.pi, jnp.where(x != x, x, 0))
+    # Releases of PyTorch disagree on the angle of -0.0.
+    negative = jnp.signbit(x) if torch.tensor(-0.0, device="cpu").angle() else x < 0
+    return jnp.where(x != x, x, jnp.where(negative, math.pi, 0))
 
 
 def _exp2(x: Array) -> Array:

@@ -5,17 +5,19 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
+from jax._src.core import trace_state_clean
 
 
 def program_mode() -> Any:
-    """A context with 64-bit types, and without the caller's `jax.set_mesh`.
+    """A context with 64-bit types, outside the caller's `jax.jit` and `jax.set_mesh`.
 
     A wrapper has its own placement, and JAX refuses arrays on any mesh but the one that is set.
     """
-    return jax.enable_x64() if jax.sharding.get_abstract_mesh().empty else _without_mesh()
+    plain = trace_state_clean() and jax.sharding.get_abstract_mesh().empty
+    return jax.enable_x64() if plain else _at_top_level()
 
 
 @contextlib.contextmanager
-def _without_mesh() -> Iterator[None]:
+def _at_top_level() -> Iterator[None]:
     with jax.enable_x64(), jax.core.eval_context(), jax.set_mesh(None):
         yield
