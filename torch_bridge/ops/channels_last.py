@@ -1,19 +1,22 @@
 """Operators on [batch, *space, channels], which the layout pass puts in the place of torch's."""
 
 import dataclasses
+import functools
+import math
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from torch_bridge.dtypes import accumulator
-from torch_bridge.ops.arrays import cast, operands, unreduce, widen
+from torch_bridge.ops.arrays import broadcast, cast, maximum, operands, unreduce, widen
 from torch_bridge.ops.context import Context
-from torch_bridge.ops.convolution import convolve
+from torch_bridge.ops.convolution import convolve, windows_of
 from torch_bridge.ops.normalization import affine
 from torch_bridge.ops.registry import choose_rule, rule
-from torch_bridge.ops.windows import per_axis
+from torch_bridge.ops.windows import all_slices, per_axis
 
 
 def _operator(function: Any) -> Any:
@@ -33,6 +36,33 @@ def convolution(
 
 
 @_operator
+def patches(ctx: Context, x: Array, kernel: Any, *geometry: Any) -> Array:
+    """A matrix with one row for each place of the kernel, in the order [*space, channels]."""
+    taps = all_slices(x, windows_of(x, kernel, *geometry), 0)
+    return lax.concatenate(taps, x.ndim - 1).reshape(ctx.shape)
+
+
+@_operator
+def sum_of_taps(
+    ctx: Context, terms: Array, bias: Array | None, kernel: Any, padding: Any, dilation: Any
+) -> Array:
+    """A convolution of stride 1, from what each tap gives at each place: [..., taps * channels]."""
+    total = [] if bias is None else [broadcast(cast(bias, terms.dtype), ctx.shape)]
+    for term, tap in zip(jnp.split(terms, math.prod(kernel), -1), np.ndindex(*kernel)):
+        shifts = [margin - at * step for at, margin, step in zip(tap, padding, dilation)]
+        growth = [after - before for before, after in zip(term.shape[1:], ctx.shape[1:])]
+        edges = [(0, 0, 0), *((n, more - n, 0) for n, more in zip(shifts, growth)), (0, 0, 0)]
+        total.append(lax.pad(term, cast(0, term.dtype), edges))
+    return functools.reduce(lax.add, total)
+
+
+@_operator
+def max_pool(ctx: Context, x: Array, kernel: Any, *geometry: Any) -> Array:
+    """The geometry is a stride, a padding and a dilation."""
+    return functools.reduce(maximum, all_slices(x, windows_of(x, kernel, *geometry), -np.inf))
+
+
+@_operator
 def group_norm(ctx: Context, x: Array, weight: Any, bias: Any, groups: int, eps: float) -> Array:
     """Sums run over space first, along whole rows of channels, and only then within groups."""
     x = widen(x)
@@ -42,7 +72,7 @@ def group_norm(ctx: Context, x: Array, weight: Any, bias: Any, groups: int, eps:
     def group_mean(values: Array) -> Array:
         sums = lax.reduce_sum(values, space).reshape(batch, groups, -1).sum(-1, keepdims=True)
         means = sums * cast(batch * groups / x.size, x.dtype)
-        return jax.numpy.broadcast_to(means, (batch, groups, channels // groups)).reshape(batch, -1)
+        return jnp.broadcast_to(means, (batch, groups, channels // groups)).reshape(batch, -1)
 
     centred = lax.sub(x, unreduce(group_mean(x), space, x.shape))
     scale = lax.rsqrt(group_mean(lax.mul(centred, centred)) + cast(eps, x.dtype))

@@ -1,5 +1,7 @@
 """Convolutions, computed channels-last."""
 
+import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,11 +10,45 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from torch_bridge.dtypes import accumulator
-from torch_bridge.ops.arrays import cast, is_empty, operands
+from torch_bridge.ops.arrays import cast, is_empty, operands, widen
 from torch_bridge.ops.context import Context
 from torch_bridge.ops.matmul import contract, same_dtypes
 from torch_bridge.ops.registry import rule
-from torch_bridge.ops.windows import per_axis
+from torch_bridge.ops.windows import Window, all_slices, per_axis
+
+_MOST_TAPS = 49  # Each tap is a slice in the program.
+
+
+def is_product(kernel: Sequence[int], places: int, padding: Sequence[int]) -> bool:
+    """Whether a kernel of these sizes is best applied as patches times a matrix, on the CPU."""
+    taps = math.prod(kernel)
+    return (taps == 1 and not any(padding)) or (taps <= 9 and places <= 64)
+
+
+def windows_of(x: Array, kernel: Sequence[int], *geometry: Sequence[int]) -> list[Window]:
+    """The windows over [batch, *space, channels], for a stride, a padding and a dilation."""
+    windows = []
+    for axis, (taps, stride, padding, dilation) in enumerate(zip(kernel, *geometry), 1):
+        count = (x.shape[axis] + 2 * padding - dilation * (taps - 1) - 1) // stride + 1
+        windows.append(Window(axis - x.ndim, x.shape[axis], count, taps, stride, padding, dilation))
+    return windows
+
+
+def _on_cpu(ctx: Context, x: Array, kernel: Array, geometry: Any, groups: int) -> Array | None:
+    """The convolution in a form that is faster there than XLA's own, if there is one."""
+    *sizes, _, outputs = kernel.shape
+    windows = windows_of(x, sizes, *geometry)
+    places = x.shape[0] * math.prod(window.count for window in windows)
+    if groups == 1 and is_product(sizes, places, geometry[1]):
+        patches = lax.concatenate(all_slices(x, windows, 0), x.ndim - 1)
+        return contract(
+            ctx, patches, kernel.reshape(-1, outputs), (((x.ndim - 1,), (0,)), ((), ()))
+        )
+    if groups == x.shape[-1] == outputs and math.prod(sizes) <= _MOST_TAPS:
+        factors = widen(kernel).reshape(-1, *[1] * (x.ndim - 1), outputs)
+        terms = map(lax.mul, all_slices(widen(x), windows, 0), jnp.unstack(factors))
+        return functools.reduce(lax.add, terms)
+    return None
 
 
 def convolve(
@@ -20,17 +56,13 @@ def convolve(
     dilation: Sequence[int], groups: int, spread: Sequence[int] | None = None,
 ) -> Array:  # fmt: skip
     """[batch, *space, channels] with a kernel [*space, in, out]. `spread` dilates the input."""
-    rank = x.ndim - 2
-    pointwise = all(size == 1 for size in kernel.shape[:rank]) and not any(map(any, padding))
-    if pointwise and groups == 1 and spread is None:
-        x = lax.slice(x, (0,) * x.ndim, x.shape, (1, *stride, 1)) if max(stride) > 1 else x
-        return contract(
-            ctx, x, kernel.reshape(kernel.shape[rank:]), (((rank + 1,), (0,)), ((), ()))
-        )
-    space = "DHW"[-rank:]
-    layouts = (f"N{space}C", f"{space}IO", f"N{space}C")
     if ctx.target.platform == "cpu":
-        x, kernel = cast(x, accumulator(x.dtype)), cast(kernel, accumulator(x.dtype))
+        geometry = stride, [low for low, _ in padding], dilation
+        if spread is None and (result := _on_cpu(ctx, x, kernel, geometry, groups)) is not None:
+            return result
+        x, kernel = widen(x), widen(kernel)
+    space = "DHW"[2 - x.ndim :]
+    layouts = (f"N{space}C", f"{space}IO", f"N{space}C")
     return lax.conv_general_dilated(
         x, kernel, stride, padding, spread, dilation, layouts, groups, precision=ctx.precision
     )

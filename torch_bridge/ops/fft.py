@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax.numpy as jnp
+import torch
 from jax import Array
 
 from torch_bridge.ops.context import Context
-from torch_bridge.ops.registry import rule
+from torch_bridge.ops.registry import decomposition, rule
 
 # Torch's normalisation (none, by the root of the size, by the size) in NumPy's words.
 _FORWARD_NORM = ("backward", "ortho", "forward")
@@ -59,3 +61,13 @@ def _frequencies(ctx: Context, n: int, spacing: float, **_: object) -> Array:
 @rule("fft_rfftfreq")
 def _real_frequencies(ctx: Context, n: int, spacing: float, **_: object) -> Array:
     return _in_hertz(ctx, jnp.arange(n // 2 + 1), n * spacing)
+
+
+@decomposition("hann_window.default", "hann_window.periodic")
+def _hann_window(length: int, periodic: bool = True, **options: Any) -> Any:
+    """Older releases of PyTorch have no decomposition of it."""
+    dtype = options["dtype"] or torch.get_default_dtype()
+    if length < 2:
+        return torch.ones(length, dtype=dtype, device=options["device"])
+    places = torch.arange(length, dtype=dtype, device=options["device"])
+    return 0.5 - 0.5 * (places * (2 * math.pi / (length - (not periodic)))).cos()

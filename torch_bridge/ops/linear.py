@@ -1,6 +1,5 @@
 """The linear layers that passes put in the place of `mm` and `addmm`."""
 
-import os
 from typing import Any
 
 import jax.numpy as jnp
@@ -13,6 +12,7 @@ from torch_bridge.ops.matmul import contract
 from torch_bridge.ops.registry import rule
 
 _ROWS_BY_ROWS = ((1,), (1,)), ((), ())
+_FEW_ROWS, _LARGE = 32, 2**16
 
 
 def _plus_column(y: Array, bias: Array | None) -> Array:
@@ -21,18 +21,14 @@ def _plus_column(y: Array, bias: Array | None) -> Array:
 
 def linear(ctx: Context, x: Array, weight: Array, bias: Array | None, rows: bool) -> Array:
     """`x @ weight + bias`, where the weight is [out, in] if `rows` and else [in, out]."""
-    form = os.environ.get("FORM")
-    if rows and form == "WX":
-        return _plus_column(
-            lax.optimization_barrier(contract(ctx, weight, x, _ROWS_BY_ROWS)), bias
-        ).T
-    if rows and form == "WX2":
-        y = contract(ctx, weight, jnp.concatenate([x, x]), _ROWS_BY_ROWS)
-        return _plus_column(lax.optimization_barrier(y)[:, :1], bias).T
-    if rows and form == "RED":
-        y = (weight * x).sum(1)[None]
-    else:
-        y = contract(ctx, x, weight, (((1,), (int(rows),)), ((), ())))
+    count = x.shape[0]
+    if rows and 1 < count <= _FEW_ROWS and weight.size >= _LARGE and ctx.target.platform == "cpu":
+        # XLA packs the right factor on each call, so that had better be the small one. Without
+        # the barrier it would swap them back.
+        x = lax.pad(x, cast(0, x.dtype), [(0, -count % 16 if count > 16 else 0, 0), (0, 0, 0)])
+        y = lax.optimization_barrier(contract(ctx, weight, x, _ROWS_BY_ROWS))
+        return _plus_column(y, bias).T[:count]
+    y = contract(ctx, x, weight, (((1,), (int(rows),)), ((), ())))
     return y if bias is None else lax.add(*operands(y.dtype, y, bias))
 
 

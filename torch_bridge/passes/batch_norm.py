@@ -1,4 +1,4 @@
-"""Turns batch norm in eval mode into a scale and a shift, inside a convolution where one feeds it."""
+"""Turns batch norm in eval mode into a scale and a shift, inside the convolution before it."""
 
 from collections.abc import Container
 from typing import Any

@@ -1,5 +1,6 @@
 """Carries the channels-last layout from one convolution to the next."""
 
+import math
 import operator
 from typing import Any
 
@@ -7,8 +8,10 @@ import torch
 from torch import fx
 
 from torch_bridge.graph import Spec, pruned
-from torch_bridge.ops.channels_last import convolution, group_norm, per_channel
+from torch_bridge.ops.channels_last import group_norm, max_pool, per_channel
 from torch_bridge.ops.registry import overloads
+from torch_bridge.ops.windows import FEW_TAPS, per_axis
+from torch_bridge.passes.convolutions import convolve
 from torch_bridge.passes.editing import Editor, calls, dtype, first_result, is_pointwise, shape
 
 aten = torch.ops.aten
@@ -66,10 +69,7 @@ class _Rewriter:
         rank = len(spec.shape)
         args: Any = node.args
         if calls(node, aten.convolution.default) and not args[6] and 0 not in shape(args[0]):
-            kernel = edit.permute(args[1], [*range(2, rank), 1, 0])
-            kernel.meta["prepare"] = True
-            x = self._operand(edit, args[0], rank)
-            return edit.add(convolution, spec, x, kernel, *args[2:6], args[8])
+            return convolve(edit, spec, self._operand(edit, args[0], rank), *args[1:])
         if not any(n in self._last and len(shape(n)) == rank for n in node.all_input_nodes):
             return None
         if is_pointwise(node):
@@ -91,6 +91,10 @@ class _Rewriter:
             return edit.add(node.target, spec, x, [0, 0, *args[1]], args[2])
         if calls(node, aten.native_group_norm.default):
             return edit.add(group_norm, spec, x, args[1], args[2], args[6], args[7])
+        if calls(node, aten.max_pool2d_with_indices.default) and rank == 4 and not args[5]:
+            window = [per_axis(v, 2) for v in (args[1], args[2] or args[1], *args[3:5])]
+            if dtype(x).is_floating_point and math.prod(window[0]) <= FEW_TAPS:
+                return edit.add(max_pool, spec, x, *window)
         if calls(node, *_PER_CHANNEL) and rank == 4 and dtype(x).is_floating_point:
             results = 1 if isinstance(node.meta["spec"], Spec) else 2
             return edit.add(per_channel, spec, x, node.target, list(args[1:]), results)

@@ -1,7 +1,6 @@
 """Joins matrix products that share their input, and stores weights as their product wants them."""
 
 import collections
-import os
 from collections.abc import Container
 from typing import Any
 
@@ -14,6 +13,9 @@ from torch_bridge.passes.editing import Editor, calls, dtype, fixed_nodes, shape
 
 aten = torch.ops.aten
 _WORTH_PREPARING = 2**16  # Bytes. Smaller weights are read in place: they stay in the cache.
+_FEW_ROWS = (
+    8  # With more, a product is long enough to keep the threads busy, and joining gains nothing.
+)
 
 
 def _as_linear(node: fx.Node) -> tuple[Any, Any, Any, bool] | None:
@@ -49,7 +51,7 @@ def prepare_products(graph: fx.Graph, weights: Container[Any]) -> fx.Graph:
         ours = weight.op == "placeholder" and (bias is None or bias.op == "placeholder")
         ours = ours and fixed.issuperset([weight, bias or weight]) and weight not in tables
         ours = ours and size(weight) >= _WORTH_PREPARING
-        key = (x, bias is None, rows) if ours and os.environ.get("JOIN", "1") == "1" else node
+        key = (x, bias is None, rows) if ours and shape(x)[0] <= _FEW_ROWS else node
         groups[key].append((node, *parts, ours))
     for members in groups.values():
         _replace(members)
@@ -59,13 +61,12 @@ def prepare_products(graph: fx.Graph, weights: Container[Any]) -> fx.Graph:
 def _replace(members: list[Any]) -> None:
     nodes, inputs, kernels, biases, (rows, *_), (ours, *_) = zip(*members)
     edit, x, weight, bias = Editor(nodes[0]), inputs[0], kernels[0], biases[0]
-    form = os.environ.get("FORM", "NK")
     if len(nodes) > 1:
         weight = edit.concatenate(kernels, 0 if rows else 1)
         bias = bias and edit.concatenate(biases, 0)
         weight.meta["prepare"] = True
-    if ours and rows != (form != "KN"):
-        weight, rows = edit.permute(weight, [1, 0]), not rows
+    if ours and not rows:
+        weight, rows = edit.permute(weight, [1, 0]), True
         weight.meta["prepare"] = True
     width = shape(weight)[0 if rows else 1]
     joined = edit.add(linear, Spec((shape(x)[0], width), dtype(x)), x, weight, bias, rows)

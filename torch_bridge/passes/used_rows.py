@@ -14,7 +14,7 @@ aten = torch.ops.aten
 
 
 class _Part(NamedTuple):
-    """What is left of an axis that is read as [any, whole, inner], after `start:stop` of `whole`."""
+    """An axis is read as [any, whole, inner], and only `start:stop` of `whole` is kept."""
 
     axis: int
     whole: int

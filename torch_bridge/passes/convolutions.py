@@ -1,0 +1,55 @@
+"""Chooses the form of a channels-last convolution on the CPU, and stores its kernel for it."""
+
+import math
+from typing import Any
+
+from torch import fx
+
+from torch_bridge.graph import Spec
+from torch_bridge.ops.channels_last import convolution, patches, sum_of_taps
+from torch_bridge.ops.convolution import is_product
+from torch_bridge.ops.linear import linear
+from torch_bridge.ops.windows import per_axis
+from torch_bridge.passes.editing import Editor, dtype, shape
+
+_FEW_PLACES = 256  # Up to here XLA's convolution spends its time on packing the kernel.
+
+
+def _prepared(edit: Editor, weight: fx.Node, order: list[int]) -> fx.Node:
+    weight = edit.permute(weight, order)
+    weight.meta["prepare"] = True
+    return weight
+
+
+def _product(edit: Editor, x: fx.Node, weight: fx.Node, bias: Any) -> fx.Node:
+    weight = edit.reshape(weight, (math.prod(shape(weight)) // shape(x)[1], shape(x)[1]))
+    return edit.add(linear, Spec((shape(x)[0], shape(weight)[0]), dtype(x)), x, weight, bias, True)
+
+
+def convolve(
+    edit: Editor, spec: Spec, x: fx.Node, weight: fx.Node, bias: Any, *rest: Any
+) -> fx.Node:
+    """The nodes for the arguments of `aten.convolution`, with channels last in x and the result."""
+    outputs, channels, *sizes = shape(weight)
+    geometry, groups = [per_axis(values, len(sizes)) for values in rest[:3]], rest[-1]
+    space, taps = list(range(2, len(spec.shape))), math.prod(sizes)
+    places, sources = math.prod(spec.shape[:-1]), math.prod(shape(x)[:-1])
+    dense = groups == 1 and spec.dtype.is_floating_point
+    # Narrow floats would be rounded between the product and the sum.
+    if (
+        dense
+        and 1 < taps <= 9
+        and places == sources <= _FEW_PLACES
+        and spec.dtype.itemsize >= 4
+        and max(geometry[0]) == 1
+    ):
+        flat = edit.reshape(x, (sources, channels))
+        terms = _product(edit, flat, _prepared(edit, weight, [*space, 0, 1]), None)
+        terms = edit.reshape(terms, (*shape(x)[:-1], taps * outputs))
+        return edit.add(sum_of_taps, spec, terms, bias, sizes, *geometry[1:])
+    if dense and is_product(sizes, places, geometry[1]):
+        x = edit.add(patches, Spec((places, taps * channels), dtype(x)), x, sizes, *geometry)
+        weight = _prepared(edit, weight, [0, *space, 1])
+        return edit.reshape(_product(edit, x, weight, bias), spec.shape)
+    kernel = _prepared(edit, weight, [*space, 1, 0])
+    return edit.add(convolution, spec, x, kernel, bias, *geometry, groups)
