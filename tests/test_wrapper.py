@@ -210,3 +210,31 @@ assert settings() == before
 assert not {"torchax", "transformers"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+CHANGES = {
+    "shape": lambda m, x, y: ((x[:1], y[:1]), {}),
+    "dtype": lambda m, x, y: ((x, y.int()), {}),
+    "one tensor twice": lambda m, x, y: ((x, x), {}),
+    "keywords": lambda m, x, y: ((), {"y": x, "x": y}),
+    "number": lambda m, x, y: ((x, 2.0), {}),
+    "negated view": lambda m, x, y: ((x, y._neg_view()), {}),
+    "weight": lambda m, x, y: (m.net[0].weight.data.mul_(2), ((x, y), {}))[1],
+    "prepared weight": lambda m, x, y: (m.scale.data.mul_(2), ((x, y), {}))[1],
+    "attribute": lambda m, x, y: (m.net.__setitem__(1, nn.ReLU()), ((x, y), {}))[1],
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@torch.no_grad()
+def test_a_call_after_many_equal_ones_sees_each_change(change):
+    def body(m, x, y):
+        return {"sum": m.net(x).sum() * m.scale.exp() - y, "same": x is y}
+
+    module = Lambda(body, net=mlp(), scale=nn.Parameter(torch.ones(4)))
+    fast, x, y = JittableModule(module), torch.randn(2, 4), torch.randn(2, 4)
+    for _ in range(3):
+        same(fast(x, y), module(x, y))
+    assert fast._engine._last is not None
+    args, kwargs = CHANGES[change](module, x, y)
+    same(fast(*args, **kwargs), module(*args, **kwargs))

@@ -23,6 +23,7 @@ from torch_bridge.runtime.frame import Frame
 from torch_bridge.runtime.jax_mode import program_mode
 from torch_bridge.runtime.overlap import OverlapCheck
 from torch_bridge.runtime.recompiles import Key, difference
+from torch_bridge.runtime.repeat import Repeat, is_repeatable
 from torch_bridge.runtime.scan import Scanner
 from torch_bridge.runtime.stats import Stats
 from torch_bridge.runtime.variant import Variant, WrongGuess
@@ -35,6 +36,7 @@ log = logging.getLogger("torch_bridge")
 
 Method = str | Callable[..., Any]  # The name of one of the model's, or `function(model, ...)`.
 MOST_KEYS = 256
+_in_functorch = torch._C._are_functorch_transforms_active
 _QUIET_TRACES = 8
 # What JAX's 32-bit mode would have made of a caller's arrays, and PyTorch's habits the other way.
 _CUSTOMARY = {torch.int32: np.int64, torch.float64: np.float32}
@@ -64,6 +66,7 @@ class Engine:
         self._families: collections.OrderedDict[Key, _Family] = collections.OrderedDict()
         self._captures: collections.Counter[Any] = collections.Counter()
         self._last_key: dict[Any, Key] = {}
+        self._last: tuple[str, Repeat] | None = None
         self._warned: set[str] = set()
 
     def function(self, method: Method) -> Callable[..., Any]:
@@ -77,6 +80,7 @@ class Engine:
 
     def frame(self, method: Method, arguments: Arguments) -> tuple[Frame, Key]:
         """The current inputs of a call, and its key. The caller holds the lock."""
+        self._last = None  # It must not keep replaced weights alive.
         self.store.take_edits()
         named = isinstance(method, str)
         scan = self.scanner.scan(arguments.code if named else [method, *arguments.code])
@@ -93,14 +97,16 @@ class Engine:
             return self.function(method)(*args, **kwargs)
         arguments = None
         with self.lock:
+            plain = not (torch._C._len_torch_dispatch_stack() or _in_functorch())
+            if plain and self._last is not None and self._last[0] == method:
+                result = self._last[1](args, kwargs)
+                if result is not NotImplemented:
+                    return result
             try:
                 arguments = Arguments(args, kwargs)
                 if arguments.traced:
                     return self._under_transformation(method, args, kwargs)
-                if (
-                    torch._C._len_torch_dispatch_stack()
-                    or torch._C._are_functorch_transforms_active()
-                ):
+                if not plain:
                     raise Untraceable(
                         "the call is inside a torch.func transform or a dispatch mode"
                     )
@@ -160,9 +166,13 @@ class Engine:
             if not variant.strays.unchanged() or any(map(variant.is_ruled_out_by, misses)):
                 continue
             try:
-                return self._attempt(frame, family, position, variant, check)
+                result = self._attempt(frame, family, position, variant, check)
             except WrongGuess as miss:
                 misses.append(miss)
+                continue
+            if isinstance(method, str) and is_repeatable(frame, variant):
+                self._last = method, Repeat(frame, variant)
+            return result
         try:
             self._add_variant(method, frame, key, family)
             if family.needs_layouts and _layouts(arguments):

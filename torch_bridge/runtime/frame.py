@@ -98,4 +98,7 @@ class _Binding:
 
     def fits(self, frame: Frame) -> bool:
         same_strays = frame.strays is self._strays or not (frame.strays or self._strays)
-        return frame.scan is self._scan and same_strays and self._contents.unchanged()
+        return same_strays and self.holds(frame.scan)
+
+    def holds(self, scan: Scan) -> bool:
+        return scan is self._scan and self._contents.unchanged()

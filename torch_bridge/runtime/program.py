@@ -109,7 +109,9 @@ class Program:
         if self._replaced:
             outputs = [outputs[position] for position in self._positions]
         if status is not None:
-            failed, observed = np.asarray(status.addressable_data(0)).tolist()
+            failed, observed = np.asarray(
+                status if self.target.mesh is None else status.addressable_data(0)
+            ).tolist()
             if failed >= 0:
                 return outputs, (int(failed), observed)
         elif outputs:  # Inputs may be in the caller's memory, which is theirs again after this.

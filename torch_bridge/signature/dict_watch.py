@@ -1,21 +1,38 @@
 """The quick test that some dicts were not changed."""
 
+import ctypes
+import functools
 import itertools
 import operator
 import sys
+import types
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 from torch._C._dynamo.guards import dict_version
+
+_WORD = 8
+_TAG = 3  # The word of a dict, after its count of references, its type and its length.
 
 
 class _ByVersion:
+    """Gathers all the version tags at once. A model's call has pushed them out of the cache, and
+    a loop in Python would wait for each in turn.
+    """
+
     def __init__(self, dicts: Sequence[dict[Any, Any]]) -> None:
-        self._dicts = dicts
-        self._versions = list(map(dict_version, dicts))
+        self._dicts = [{}, *dicts]  # Kept alive, so that only their memory is ever read.
+        places = np.array(list(map(id, self._dicts)), np.int64) // _WORD + _TAG
+        first = int(places.min())
+        layout = {"data": (first * _WORD, True), "typestr": "u8", "version": 3}
+        layout["shape"] = (int(places.max()) - first + 1,)
+        memory = np.asarray(types.SimpleNamespace(__array_interface__=layout))
+        self._read = functools.partial(memory.take, places - first)
+        self._versions = self._read().tobytes()
 
     def unchanged(self) -> bool:
-        return list(map(dict_version, self._dicts)) == self._versions
+        return self._read().tobytes() == self._versions
 
 
 class _ByMembers:
@@ -34,5 +51,12 @@ class _ByMembers:
         return same_lengths and all(map(operator.is_, self._current(), self._members))
 
 
-# Later releases have no version tags that follow every assignment to an attribute.
-DictWatch = _ByVersion if sys.version_info < (3, 12) else _ByMembers
+def _has_version_tags() -> bool:
+    """From Python 3.12 on, the tags miss some assignments to attributes."""
+    if sys.implementation.name != "cpython" or sys.version_info >= (3, 12):
+        return False
+    probe: dict[Any, Any] = {}
+    return ctypes.c_uint64.from_address(id(probe) + _TAG * _WORD).value == dict_version(probe)
+
+
+DictWatch: Any = _ByVersion if _has_version_tags() else _ByMembers

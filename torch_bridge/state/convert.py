@@ -1,5 +1,6 @@
 """Moves single tensors between PyTorch and JAX, without a copy where that is safe."""
 
+import functools
 from typing import Any
 
 import jax
@@ -48,14 +49,20 @@ def host_copy(tensor: torch.Tensor) -> np.ndarray:
 
 def to_torch(array: Any, device: torch.device = CPU) -> torch.Tensor:
     """A tensor in the memory of an array that nobody else will use, where both share a device."""
-    devices = array.sharding.device_set
-    if len(devices) == 1 and array.size:
-        platform = next(iter(devices)).platform
-        if platform == "cpu" or (platform == "gpu" and device.type == "cuda"):
-            array.block_until_ready()
-            tensor = torch._C._from_dlpack(_jax.buffer_to_dlpack_managed_tensor(array))
-            return tensor if platform == "cpu" and device == CPU else tensor.to(device)
+    platform = _sole_platform(array.sharding)
+    if (
+        platform == "cpu" or (platform == "gpu" and device.type == "cuda")
+    ) and 0 not in array.shape:
+        array.block_until_ready()
+        tensor = torch._C._from_dlpack(_jax.buffer_to_dlpack_managed_tensor(array))
+        return tensor if platform == "cpu" and device == CPU else tensor.to(device)
     return copy_to_torch(array, device)
+
+
+@functools.lru_cache(maxsize=64)
+def _sole_platform(sharding: Any) -> str | None:
+    first, *others = sharding.device_set
+    return None if others else first.platform
 
 
 def copy_to_torch(array: Any, device: torch.device = CPU) -> torch.Tensor:
