@@ -99,6 +99,11 @@ class Store:
         self._handed_out[kind] = arrays, dict(arrays)
         return arrays
 
+    @property
+    def has_handed_out(self) -> bool:
+        """Whether a user holds a dict of arrays that `take_edits` has to look at."""
+        return bool(self._handed_out)
+
     def take_edits(self) -> None:
         """Adopt the entries that were replaced in the dicts last handed out."""
         for kind in list(self._handed_out):
@@ -120,14 +125,16 @@ class Store:
             if isinstance(array, jax.core.Tracer) or not hasattr(array, "shape"):
                 raise BridgeError(f"{kind}[{name!r}] takes a concrete array, not {type(array)}")
             dtype = exact_dtype(array.dtype) if isinstance(array, torch.Tensor) else array.dtype
-            if (tuple(array.shape), dtype) != wanted:
+            narrow = (dtype, wanted[1]) == ("int32", "int64")  # As JAX's 32-bit mode returns it.
+            if tuple(array.shape) != wanted[0] or not (narrow or dtype == wanted[1]):
                 raise BridgeError(
                     f"{kind}[{name!r}] needs the shape {wanted[0]} and the dtype {wanted[1]}, "
                     f"not {tuple(array.shape)} and {dtype}"
                 )
         for name, array in arrays.items():
             slot = self.slot(tensors[name])
-            slot.advance(self.placement.own(array, slot.sharding))
+            array = self.placement.own(array, slot.sharding)
+            slot.advance(array.astype(exact_dtype(slot.tensor.dtype)))
 
     def refuse_double_donation(self, donated: Container[int]) -> None:
         """Without dedup, raise if one of these tensors, given by their ids, has two entries."""

@@ -28,7 +28,8 @@ address = getattr(torch.Tensor, "const_data_ptr", _address_before_2_13)
 @dataclasses.dataclass
 class _Record:
     generation: int = 0
-    copy: torch.Tensor | None = None
+    # If the storage cannot be marked: for each range of its bytes, a generation and a copy.
+    copies: dict[tuple[int, int], tuple[int, torch.Tensor]] | None = None
     former_memory: Any = None
 
 
@@ -54,7 +55,8 @@ def adopt_mapped_file(tensor: torch.Tensor) -> None:
     if storage.resizable() or not tensor.is_cpu or storage in _records:
         return
     record = _records[storage] = _Record()
-    if _is_privately_mapped_file(torch._C._data_address(tensor)):
+    can_move = hasattr(storage, "_swap_data_ptr_")  # Not in torch 2.11.
+    if can_move and _is_privately_mapped_file(torch._C._data_address(tensor)):
         record.former_memory = storage.clone()  # Kept mapped, in case a NumPy array points there.
         storage._swap_data_ptr_(record.former_memory)
 
@@ -73,9 +75,18 @@ def _mark(tensor: torch.Tensor, record: _Record) -> bool:
     return True
 
 
-def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+def _compare(tensor: torch.Tensor, copies: dict[tuple[int, int], Any]) -> int:
+    """The generation of the tensor's own bytes. Its storage may hold a whole file of others."""
+    global latest
+    reach = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    start, length = int(tensor.storage_offset()) * tensor.itemsize, max(reach, 0) * tensor.itemsize
     whole = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
-    return whole.view(torch.int64) if len(whole) % 8 == 0 and address(whole) % 8 == 0 else whole
+    part = whole[start : start + length]
+    part = part.view(torch.int64) if len(part) % 8 == start % 8 == 0 else part
+    if (start, length) not in copies or not torch.equal(copies[start, length][1], part):
+        latest = next(_generations)
+        copies[start, length] = latest, part.clone()
+    return copies[start, length][0]
 
 
 def stamp(tensor: torch.Tensor) -> tuple[Any, ...]:
@@ -85,21 +96,22 @@ def stamp(tensor: torch.Tensor) -> tuple[Any, ...]:
         return 0, tensor.shape, tensor.dtype
     adopt_mapped_file(tensor)
     record = _records.setdefault(tensor.untyped_storage(), _Record())
-    if record.copy is not None:
-        changed = not torch.equal(record.copy, _bytes_of(tensor))
-    else:
-        changed = not _is_marked(tensor) or not record.generation
-    if changed:
+    if record.copies is None and not (_is_marked(tensor) and record.generation):
         latest = record.generation = next(_generations)
-        record.copy = None if _mark(tensor, record) else _bytes_of(tensor).clone()
-    place = address(tensor), tensor.stride()
-    return record.generation, tensor.shape, tensor.dtype, place
+        record.copies = None if _mark(tensor, record) else {}
+    generation = record.generation if record.copies is None else _compare(tensor, record.copies)
+    return generation, tensor.shape, tensor.dtype, (address(tensor), tensor.stride())
 
 
 def mark_again(tensor: torch.Tensor) -> None:
     """After we only read a stamped tensor, since some of PyTorch's readers clear the mark too."""
     record = _records.get(tensor.untyped_storage())
-    if record is not None and record.generation and record.copy is None and not _is_marked(tensor):
+    if (
+        record is not None
+        and record.generation
+        and record.copies is None
+        and not _is_marked(tensor)
+    ):
         _mark(tensor, record)
 
 
