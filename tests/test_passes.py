@@ -69,11 +69,9 @@ def test_batch_norm_folds_into_its_convolution():
 
 
 def test_channels_stay_last_between_convolutions():
-    found = operators_after(
-        lambda graph, _: channels_last(graph), block()[::2], torch.randn(2, 3, 8, 8)
-    )
+    found = operators_after(channels_last, block()[::2], torch.randn(2, 3, 16, 16))
     between = found[found.index(convolution) + 1 :]
-    assert between.count(convolution) == 1
+    assert between.count(linear) == 1
     assert between.count(aten.permute.default) <= 2  # The second kernel, and the result.
 
 
@@ -162,6 +160,7 @@ def test_every_form_of_a_product(rows, stored):
     "layer",
     [
         lambda: nn.Conv2d(32, 32, 3, padding=1),
+        lambda: nn.Conv2d(32, 8, (3, 2), padding=(2, 1), dilation=2, bias=False),
         lambda: nn.Conv2d(32, 16, (3, 2), stride=(2, 1), padding=(0, 2), dilation=(1, 2)),
         lambda: nn.Conv2d(32, 64, 1, stride=2, bias=False),
         lambda: nn.Conv2d(32, 32, 3, padding=1, groups=32),
@@ -173,9 +172,10 @@ def test_every_form_of_a_product(rows, stored):
         lambda: nn.ConvTranspose2d(32, 8, 3, padding=3),
     ],
 )
-def test_every_form_of_a_convolution(layer):
+@pytest.mark.parametrize("shape", [(3, 32, 9, 11), (1, 32, 5, 6)])
+def test_every_form_of_a_convolution(layer, shape):
     fast, reference = pair(layer())
-    x = torch.randn(2, 32, 9, 11)
+    x = torch.randn(shape)
     with torch.no_grad():
         agree(fast.eval(), reference, x)
     for module in (fast.train(), reference):

@@ -19,10 +19,9 @@ from torch_bridge.ops.windows import Window, all_slices, per_axis
 _MOST_TAPS = 49  # Each tap is a slice in the program.
 
 
-def is_product(kernel: Sequence[int], places: int, padding: Sequence[int]) -> bool:
-    """Whether a kernel of these sizes is best applied as patches times a matrix, on the CPU."""
-    taps = math.prod(kernel)
-    return (taps == 1 and not any(padding)) or (taps <= 9 and places <= 64)
+def keeps_kernel(kernel: Sequence[int], places: int, groups: int) -> bool:
+    """Whether the CPU does better to rearrange the input than a kernel [out, in, *space]."""
+    return groups == 1 and 1 < math.prod(kernel[2:]) <= 9 and places <= kernel[0]
 
 
 def windows_of(x: Array, kernel: Sequence[int], *geometry: Sequence[int]) -> list[Window]:
@@ -34,16 +33,16 @@ def windows_of(x: Array, kernel: Sequence[int], *geometry: Sequence[int]) -> lis
     return windows
 
 
+def _times(ctx: Context, x: Array, matrix: Array, axis: int) -> Array:
+    return contract(ctx, x, matrix, (((x.ndim - 1,), (axis,)), ((), ())))
+
+
 def _on_cpu(ctx: Context, x: Array, kernel: Array, geometry: Any, groups: int) -> Array | None:
     """The convolution in a form that is faster there than XLA's own, if there is one."""
     *sizes, _, outputs = kernel.shape
     windows = windows_of(x, sizes, *geometry)
-    places = x.shape[0] * math.prod(window.count for window in windows)
-    if groups == 1 and is_product(sizes, places, geometry[1]):
-        patches = lax.concatenate(all_slices(x, windows, 0), x.ndim - 1)
-        return contract(
-            ctx, patches, kernel.reshape(-1, outputs), (((x.ndim - 1,), (0,)), ((), ()))
-        )
+    if groups == math.prod(sizes) == 1:
+        return _times(ctx, all_slices(x, windows, 0)[0], kernel.reshape(-1, outputs), 0)
     if groups == x.shape[-1] == outputs and math.prod(sizes) <= _MOST_TAPS:
         factors = widen(kernel).reshape(-1, *[1] * (x.ndim - 1), outputs)
         terms = map(lax.mul, all_slices(widen(x), windows, 0), jnp.unstack(factors))
@@ -79,6 +78,8 @@ def _convolution(
     stride, padding, dilation = (per_axis(values, rank) for values in (stride, padding, dilation))
     space = tuple(range(2, rank + 2))
     x = lax.transpose(x, (0, *space, 1))
+    on_cpu = ctx.target.platform == "cpu" and ctx.target.mesh is None
+    windows = windows_of(x, weight.shape[2:], stride, padding, dilation) if on_cpu else []
     if transposed:
         # The same as a plain convolution of the dilated input with the flipped kernel.
         kernel = lax.rev(weight, space).reshape(groups, -1, *weight.shape[1:])
@@ -87,6 +88,11 @@ def _convolution(
         reach = [d * (k - 1) - p for d, k, p in zip(dilation, weight.shape[2:], padding)]
         edges = [(low, low + more) for low, more in zip(reach, per_axis(output_padding, rank))]
         y = convolve(ctx, x, kernel, [1] * rank, edges, dilation, groups, stride)
+    elif on_cpu and keeps_kernel(
+        weight.shape, x.shape[0] * math.prod(w.count for w in windows), groups
+    ):
+        patches = jnp.stack(all_slices(x, windows, 0), -1)
+        y = _times(ctx, lax.collapse(patches, rank + 1), lax.collapse(weight, 1), 1)
     else:
         kernel = lax.transpose(weight, (*space, 1, 0))
         y = convolve(ctx, x, kernel, stride, [(p, p) for p in padding], dilation, groups)

@@ -22,7 +22,7 @@ def _plus_column(y: Array, bias: Array | None) -> Array:
 def linear(ctx: Context, x: Array, weight: Array, bias: Array | None, rows: bool) -> Array:
     """`x @ weight + bias`, where the weight is [out, in] if `rows` and else [in, out]."""
     count = x.shape[0]
-    if rows and 1 < count <= _FEW_ROWS and weight.size >= _LARGE and ctx.target.platform == "cpu":
+    if ctx.target.platform == "cpu" and rows and 1 < count <= _FEW_ROWS and weight.size >= _LARGE:
         # XLA packs the right factor on each call, so that had better be the small one. Without
         # the barrier it would swap them back.
         x = lax.pad(x, cast(0, x.dtype), [(0, -count % 16 if count > 16 else 0, 0), (0, 0, 0)])

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from torch_bridge.dtypes import accumulator
 from torch_bridge.ops.arrays import widen
 from torch_bridge.ops.context import Context
+from torch_bridge.ops.linear import linear
 from torch_bridge.ops.registry import rule
 
 State = tuple[Array, ...]
@@ -54,17 +55,13 @@ class _Stack:
     bidirectional: bool
 
     def _product(self, x: Array, matrix: Array) -> Array:
-        return jnp.matmul(
-            x.astype(matrix.dtype),
-            matrix,
-            precision=self.ctx.precision,
-            preferred_element_type=accumulator(matrix.dtype),
-        )
+        flat = x.astype(matrix.dtype).reshape(math.prod(x.shape[:-1]), x.shape[-1])
+        return linear(self.ctx, flat, matrix, None, True).reshape(*x.shape[:-1], matrix.shape[0])
 
     def _direction(
         self, x: Array, alive: Array | None, state: State, params: Sequence[Array], reverse: bool
     ) -> tuple[State, Array]:
-        input_matrix, hidden_matrix, *rest = (param.T for param in params)
+        input_matrix, hidden_matrix, *rest = params
         input_bias, hidden_bias = map(widen, rest[:2]) if self.has_biases else (0, 0)
         projection = rest[2 * self.has_biases :]
 

@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections.abc import Container
 from typing import Any
 
 import torch
@@ -9,10 +10,19 @@ from torch import fx
 
 from torch_bridge.graph import Spec, pruned
 from torch_bridge.ops.channels_last import group_norm, max_pool, per_channel
+from torch_bridge.ops.convolution import keeps_kernel
 from torch_bridge.ops.registry import overloads
 from torch_bridge.ops.windows import FEW_TAPS, per_axis
 from torch_bridge.passes.convolutions import convolve
-from torch_bridge.passes.editing import Editor, calls, dtype, first_result, is_pointwise, shape
+from torch_bridge.passes.editing import (
+    Editor,
+    calls,
+    dtype,
+    first_result,
+    fixed_nodes,
+    is_pointwise,
+    shape,
+)
 
 aten = torch.ops.aten
 _PER_CHANNEL = [
@@ -39,7 +49,8 @@ def _turned(spec: Spec) -> Spec:
 
 
 class _Rewriter:
-    def __init__(self) -> None:
+    def __init__(self, fixed: set[fx.Node]) -> None:
+        self._fixed = fixed
         self._last: dict[fx.Node, fx.Node] = {}  # Nodes that are a permutation of one of these.
 
     def visit(self, node: fx.Node) -> None:
@@ -69,6 +80,9 @@ class _Rewriter:
         rank = len(spec.shape)
         args: Any = node.args
         if calls(node, aten.convolution.default) and not args[6] and 0 not in shape(args[0]):
+            places = math.prod(spec.shape[:-1])
+            if args[1] not in self._fixed and keeps_kernel(shape(args[1]), places, args[8]):
+                return None
             return convolve(edit, spec, self._operand(edit, args[0], rank), *args[1:])
         if not any(n in self._last and len(shape(n)) == rank for n in node.all_input_nodes):
             return None
@@ -101,9 +115,9 @@ class _Rewriter:
         return None
 
 
-def channels_last(graph: fx.Graph) -> fx.Graph:
+def channels_last(graph: fx.Graph, weights: Container[Any]) -> fx.Graph:
     """Changes the graph in place too."""
-    rewriter = _Rewriter()
+    rewriter = _Rewriter(fixed_nodes(graph, weights))
     for node in list(graph.nodes):
         if node.op == "call_function" and node.target is not operator.getitem:
             rewriter.visit(node)

@@ -7,7 +7,6 @@ from torch import fx
 
 from torch_bridge.graph import Spec
 from torch_bridge.ops.channels_last import convolution, patches, sum_of_taps
-from torch_bridge.ops.convolution import is_product
 from torch_bridge.ops.linear import linear
 from torch_bridge.ops.windows import per_axis
 from torch_bridge.passes.editing import Editor, dtype, shape
@@ -36,18 +35,13 @@ def convolve(
     places, sources = math.prod(spec.shape[:-1]), math.prod(shape(x)[:-1])
     dense = groups == 1 and spec.dtype.is_floating_point
     # Narrow floats would be rounded between the product and the sum.
-    if (
-        dense
-        and 1 < taps <= 9
-        and places == sources <= _FEW_PLACES
-        and spec.dtype.itemsize >= 4
-        and max(geometry[0]) == 1
-    ):
+    by_taps = dense and 1 < taps <= 9 and max(geometry[0]) == 1 and spec.dtype.itemsize >= 4
+    if by_taps and places == sources <= _FEW_PLACES:
         flat = edit.reshape(x, (sources, channels))
         terms = _product(edit, flat, _prepared(edit, weight, [*space, 0, 1]), None)
         terms = edit.reshape(terms, (*shape(x)[:-1], taps * outputs))
         return edit.add(sum_of_taps, spec, terms, bias, sizes, *geometry[1:])
-    if dense and is_product(sizes, places, geometry[1]):
+    if dense and (taps == 1 or (taps <= 9 and places <= _FEW_PLACES // 4)):
         x = edit.add(patches, Spec((places, taps * channels), dtype(x)), x, sizes, *geometry)
         weight = _prepared(edit, weight, [0, *space, 1])
         return edit.reshape(_product(edit, x, weight, bias), spec.shape)

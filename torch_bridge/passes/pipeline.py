@@ -33,7 +33,7 @@ def optimize(
         graph = keep_used_rows(graph)
     on_cpu = target.platform == "cpu" and target.mesh is None
     if on_cpu:
-        graph = channels_last(fold_batch_norm(graph, weights))
+        graph = channels_last(fold_batch_norm(graph, weights), weights)
     if weights and precision == "int8":
         graph = quantize_weights(prepare_products(graph, weights), weights)
     elif on_cpu and target.kernels != "pallas":
