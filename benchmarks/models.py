@@ -80,7 +80,8 @@ def _print(name: str, result: dict[str, Any]) -> None:
         steady = report["steady_ms"]
         tqdm.write(
             f"  {engine:16}{steady:8.1f} ms {eager / steady:5.2f}x eager "
-            f"{result['limit_ms'] / steady:4.0%} of limit  first call {report['first_call_s']:5.1f} s"
+            f"{result['limit_ms'] / steady:4.0%} of limit"
+            f"  first call {report['first_call_s']:5.1f} s"
             f"  peak {report['peak_mb']:5.0f} MB  added {report['added_mb']:4.0f} MB"
             f"  error {report['relative_error']:.0e}"
         )
@@ -124,9 +125,7 @@ def main() -> None:
         ]
         if ratios and engine != "bridge":
             mean = statistics.geometric_mean(ratios)
-            print(
-                f"bridge: {mean:.2f}x {engine} over {len(ratios)} workloads, worst {min(ratios):.2f}x"
-            )
+            print(f"bridge: {mean:.2f}x {engine} on {len(ratios)} models, worst {min(ratios):.2f}x")
 
 
 if __name__ == "__main__":

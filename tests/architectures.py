@@ -375,7 +375,8 @@ PATCHES = {"img_size": 32, "patch_size": 8, "embed_dim": 32, "depth": 1, "num_he
 TIMM = [
     ("beit_base_patch16_224", PATCHES),
     ("cait_xxs24_224", PATCHES),
-    ("convit_tiny", {**PATCHES, "embed_dim": 8, "num_heads": 4, "depth": 2, "local_up_to_layer": 1}),
+    ("convit_tiny",
+     {**PATCHES, "embed_dim": 8, "num_heads": 4, "depth": 2, "local_up_to_layer": 1}),
     ("convnext_atto", {"depths": (1, 1, 1, 1), "dims": (8, 8, 16, 16)}),
     ("deit_tiny_distilled_patch16_224", PATCHES),
     ("densenet121", {"growth_rate": 4, "block_config": (2, 2)}),

@@ -144,10 +144,12 @@ def test_refuses_pickles_remote_code_and_damaged_files(run, folder):
 
 @pytest.mark.parametrize(
     "name",
-    "ASTModel BertModel CLIPModel DacModel DetrForObjectDetection LlavaForConditionalGeneration "
-    "ResNetModel Speech2TextModel T5ForConditionalGeneration VideoMAEModel Wav2Vec2ForCTC "
-    "WhisperModel".split(),
-)
+    [
+        "ASTModel", "BertModel", "CLIPModel", "DacModel", "DetrForObjectDetection",
+        "LlavaForConditionalGeneration", "ResNetModel", "Speech2TextModel",
+        "T5ForConditionalGeneration", "VideoMAEModel", "Wav2Vec2ForCTC", "WhisperModel",
+    ],
+)  # fmt: skip
 @torch.no_grad()
 def test_inferred_inputs_fit(name):
     model, _, kwargs = ARCHITECTURES[f"transformers.{name}"]()

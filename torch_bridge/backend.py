@@ -2,6 +2,7 @@
 
 import os
 import re
+import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -47,7 +48,7 @@ def compile_graph(
 
 
 class _Graph:
-    """Keeps dynamo's bookkeeping out of the engine's watch, which does not look into our classes."""
+    """Keeps dynamo's bookkeeping out of the engine's watch, which skips our classes."""
 
     def __init__(self, module: fx.GraphModule) -> None:
         self.module = module
@@ -83,4 +84,4 @@ class _Interpreter(fx.Interpreter):
             return super().run_node(n)
         path, line = ([frame for frame in frames if not frame[0].startswith(_TORCH)] or frames)[-1]
         code = _relay.__code__.replace(co_filename=path, co_firstlineno=max(int(line) - 1, 0))
-        return type(_relay)(code, {})(super().run_node, n)
+        return types.FunctionType(code, {})(super().run_node, n)

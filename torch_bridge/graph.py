@@ -148,7 +148,7 @@ def extract(
     keep: Iterable[fx.Node] = (),
     cut: dict[fx.Node, Any] | None = None,
 ) -> fx.Graph:
-    """A new graph that computes `outputs` and `keep`. `cut` maps nodes to sources to replace them."""
+    """A new graph that computes `outputs` and `keep`. `cut` gives sources to replace nodes."""
     cut = cut or {}
     needed = ancestors([*outputs, *keep], cut.__contains__)
     result = fx.Graph()

@@ -226,7 +226,7 @@ def call(
         inputs = list(map(_as_array, flat.tensors))
         args, kwargs, arrays = Builder(inputs, flat.code).build(template)
         sent = dict(arrays)
-        kwargs["_call"] = method, arrays, not jax.config.jax_enable_x64
+        kwargs["_call"] = method, arrays, not jax.enable_x64.value
         result = _run(engine, args, kwargs, inputs)
         for name, array in arrays.items() if keep else ():
             escapes = _is_traced(array) and not _is_traced(sent[name])

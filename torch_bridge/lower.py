@@ -1,4 +1,4 @@
-"""Walks a graph and calls the rules. The traced metadata decides each result's dtype, here alone."""
+"""Walks a graph and calls the rules. Traced metadata decides each result's dtype, here alone."""
 
 import contextlib
 import dataclasses

@@ -43,7 +43,7 @@ def _leaves_under(roots: list[Any], first: int) -> list[Any]:
 
 
 def record(tracer: Tracer, outputs: dict[int, torch.Tensor], first: int) -> dict[int, fx.Node]:
-    """Run autograd from the outputs, by position. `first` numbers the call's first autograd node."""
+    """Run autograd from the outputs, by position. `first` numbers the call's first node."""
     recorder, inputs = tracer.recorder, tracer.inputs
     cotangents = []
     for position, output in outputs.items():

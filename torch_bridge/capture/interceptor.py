@@ -1,4 +1,4 @@
-"""Sees calls of torch's Python interface, to swap in stand-ins and catch what skips the dispatcher."""
+"""Sees calls of torch's functions, to swap in stand-ins and catch what skips the dispatcher."""
 
 import dataclasses
 from collections.abc import Callable
@@ -122,7 +122,7 @@ class Interceptor(TorchFunctionMode):
 _HANDLERS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys([*_REFUSED, *_REFUSED_IN_FORWARD], Interceptor._refuse),
     **dict.fromkeys(whole.FUNCTIONS, Interceptor._whole),
-    **dict.fromkeys(control_flow.FUNCTIONS, control_flow.call),
+    **dict.fromkeys(control_flow.FUNCTIONS, control_flow.call),  # type: ignore[arg-type]
     **dict.fromkeys(_FROM_DATA, Interceptor._from_data),
     **dict.fromkeys([Tensor.tolist, Tensor.__format__], Interceptor._on_value),
     **dict.fromkeys([Tensor.numpy, Tensor.__array__], Interceptor._numpy),

@@ -8,6 +8,7 @@ import itertools
 import sys
 import traceback
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -33,7 +34,8 @@ def applies(indices: Sequence[Tensor | None]) -> bool:
 
 def values_gradient(gradient: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
     """`gradient[indices]`, followed by zeros if autograd is going to sum it."""
-    source, number = torch._C._current_autograd_node().next_functions[1]
+    node: Any = torch._C._current_autograd_node()
+    source, number = node.next_functions[1]
     values = source._input_metadata[number].shape
     given = {place: index for place, index in enumerate(indices) if index is not None}
     place = next(place for place, index in given.items() if _is_mask(index))

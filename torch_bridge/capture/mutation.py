@@ -101,7 +101,7 @@ def record_write(tracer: "Tracer", operator: Any, named: dict[str, Any]) -> Any:
     if decomposed is not NotImplemented:
         return decomposed
     pure = on_copies(operator)
-    meta = {"stream": tracer.recorder.stream()} if schema.is_seeded else {}
+    meta: dict[str, Any] = {"stream": tracer.recorder.stream()} if schema.is_seeded else {}
     results = tracer.record(
         pure, args, kwargs, *tracer.shapes(pure, args, kwargs), host=True, **meta
     )

@@ -121,7 +121,7 @@ class Recorder:
         return map_tensors(self.node, value)
 
     def read_value(self, tensor: torch.Tensor) -> torch.Tensor:
-        """A traced tensor's real value. The graph is guarded to run only while it has that value."""
+        """A traced tensor's real value. The graph is valid only while it has that value."""
         node = self.node(tensor)
         value = self.evaluate(node, self.here["where"])
         if node.meta["varies"]:

@@ -105,11 +105,9 @@ class Outputs:
         """The changed inputs."""
         inputs, writes = self._tracer.inputs, {}
         for number, tensor in inputs.stand_ins.items():
-            if number >= self._arguments and tensor.is_leaf:
-                if tensor.requires_grad != inputs.forms[number].requires_grad:
-                    raise Untraceable(
-                        "the call changes requires_grad of one of the model's tensors"
-                    )
+            is_state = number >= self._arguments and tensor.is_leaf
+            if is_state and tensor.requires_grad != inputs.forms[number].requires_grad:
+                raise Untraceable("the call changes requires_grad of one of the model's tensors")
             own = alias_of(tensor).cell
             cell = inputs.cells[inputs.source(number)]
             assert cell.source is not None

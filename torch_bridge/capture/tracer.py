@@ -112,7 +112,8 @@ class Tracer(TorchDispatchMode):
             named = schema_of(operator).bind(args, kwargs)
             if draws_numbers(operator, named):
                 meta.setdefault("stream", recorder.stream())
-        node = recorder.emit(operator, *recorder.nodes((args, kwargs)), spec_of(result), **meta)
+        args, kwargs = recorder.nodes((args, kwargs))
+        node = recorder.emit(operator, args, kwargs, spec_of(result), **meta)
         if guessed and node.meta["varies"]:
             node.meta["guess"] = True
             recorder.guesses.append(recorder.here["where"])

@@ -61,7 +61,7 @@ class Evaluator:
             if self._value_of is None or self._seed is None or not isinstance(source, int):
                 raise Untraceable(
                     f"the code at {where} needs the value of a tensor, which is not known while "
-                    "JAX traces. Use a form that does not read it, such as torch.where or torch.cond"
+                    "JAX traces. Use a form that does not read it, like torch.where or torch.cond"
                 )
             if node.op == "placeholder":
                 return self._value_of(source).detach().to(node.meta["spec"].dtype)

@@ -32,7 +32,7 @@ class Divergence:
 def first_divergence(
     graph: fx.Graph, evaluate: Evaluator, lowering: Lowering, tolerance: float
 ) -> Divergence | None:
-    """The first operator that differs on equal inputs, or else the first to differ in a whole run."""
+    """The first operator that differs on equal inputs, or else the first in a whole run."""
 
     def in_torch(node: fx.Node) -> Any:
         return jax.tree.map(host_copy, evaluate(node, ""))

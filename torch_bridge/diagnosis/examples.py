@@ -38,7 +38,7 @@ def example_inputs(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     if not inputs:
         raise BridgeError(
             f"cannot infer inputs for {type(model).__name__}. Give each one, as in --input "
-            "1x3x224x224 or --input ids=1x16:int64, or have a function return (model, args, kwargs) "
+            "1x3x224x224 or --input ids=1x16:int64, or let a function return (model, args, kwargs) "
             "and pass package.module:function"
         )
     return inputs

@@ -86,7 +86,7 @@ def _weights(name: str) -> dict[str, torch.Tensor]:
 
 
 def _fetch(name: str, filename: str) -> Path | None:
-    """One of a model's files, from its folder, the cache or the hub. None if it has no such file."""
+    """One of a model's files, from its folder, the cache or the hub. None if there is none."""
     folder = Path(name).expanduser()
     if folder.is_dir():
         return folder / filename if (folder / filename).is_file() else None

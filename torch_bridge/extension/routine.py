@@ -1,4 +1,4 @@
-"""A JAX function of arrays, as one PyTorch operator with a shape function, a gradient and a rule."""
+"""A JAX function as one PyTorch operator with a shape function, a gradient and a rule."""
 
 import contextlib
 import functools

@@ -34,7 +34,7 @@ class Attention:
     scale: float
 
     def __call__(self, query: Array, key: Array, value: Array, mask: Any) -> tuple[Array, Array]:
-        """The result, differentiable in reverse mode, and the log of each row's sum, which is not."""
+        """The result, which has a gradient, and the log of each row's sum, which has none."""
         return _jitted(self, query, key, value, mask)
 
 

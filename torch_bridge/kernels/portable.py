@@ -1,4 +1,4 @@
-"""Runs an elementwise function inside a kernel, where the compilers know fewer operations than XLA."""
+"""Runs an elementwise function inside a kernel, whose compiler knows fewer operations than XLA."""
 
 import math
 from collections.abc import Sequence
@@ -36,7 +36,8 @@ def evaluate(jaxpr: Any, form: str, tiles: Sequence[Array]) -> list[Array]:
     values = dict(zip(jaxpr.jaxpr.invars, tiles))
 
     def read(atom: Any) -> Any:
-        return np.asarray(atom.val, atom.aval.dtype) if isinstance(atom, Literal) else values[atom]
+        dtype = atom.aval.dtype
+        return np.asarray(atom.val, dtype) if isinstance(atom, Literal) else values[atom]
 
     for equation in jaxpr.eqns:
         name, given = equation.primitive.name, [read(atom) for atom in equation.invars]

@@ -84,7 +84,7 @@ class Sweep:
 
     def first(self) -> list[Array]:
         """The accumulators before the first step."""
-        return [jnp.full([self.blocks[a] for a in axes], fill) for axes, fill in self.start]
+        return [jnp.full([self.blocks[a] for a in axes], fill) for axes, fill in self.start]  # type: ignore[arg-type]
 
     def padded(self) -> list[Operand]:
         """The inputs and then the extras, in whole tiles."""

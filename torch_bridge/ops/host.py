@@ -55,8 +55,12 @@ def run_on_host(ctx: Context, node: fx.Node, args: Any, kwargs: Any) -> Any:
     wanted, structure = jax.tree.flatten(ctx.out)
     sizes = [int(np.prod(out.shape)) * out.dtype.itemsize for out in wanted]
     operator: Any = node.target
+
     # Holding the graph's nodes would keep the whole capture alive in JAX's caches.
-    call: Any = fx.map_arg((node.args, node.kwargs), lambda given: _Operand(given.meta["spec"]))
+    def stand_in(given: fx.Node) -> Any:
+        return _Operand(given.meta["spec"])
+
+    call: Any = fx.map_arg((node.args, node.kwargs), stand_in)
 
     def compute(data: Any) -> list[np.ndarray]:
         tensors = (

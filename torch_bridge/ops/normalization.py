@@ -24,7 +24,7 @@ def _standardized(x: Array, axes: Sequence[int], eps: float) -> tuple[Array, Arr
 
 
 def affine(x: Array, weight: Any, bias: Any, trailing: int = 0) -> Array:
-    """x * weight + bias, for vectors that lie `trailing` axes before the last. Either may be None."""
+    """x * weight + bias, for vectors `trailing` axes before the last. Either may be None."""
     for combine, values in ((lax.mul, weight), (lax.add, bias)):
         if values is not None:
             values = lax.reshape(values, (*values.shape, *[1] * trailing)) if trailing else values

@@ -122,7 +122,8 @@ def keep_used_rows(graph: fx.Graph) -> fx.Graph:
         elif taken := _taken(node):
             needs[node] = {0: taken}
     for node, parts in reversed(needs.items()):
-        edit, args = Editor(node), list(node.args)
+        edit = Editor(node)
+        args: Any = list(node.args)
         if node not in shrunk:
             if args[0] in shrunk:
                 node.target, node.args = aten.view.default, (args[0], list(shape(node)))

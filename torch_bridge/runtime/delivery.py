@@ -49,7 +49,7 @@ def torch_results(
 
 
 def deliver(frame: Frame, trace: Trace, results: Sequence[Any], stored: Any = None) -> Any:
-    """The returned value. `stored` replaces `results` in effects on the model, which holds tensors."""
+    """The returned value. `stored` replaces `results` in what the model keeps."""
     given, around = frame.arguments.objects, frame.scan.surroundings.objects
 
     def known(number: int) -> Any:
@@ -82,7 +82,7 @@ def deliver_arrays(frame: Frame, trace: Trace, outputs: Sequence[Any]) -> Any:
     if any(effect.number >= len(frame.arguments.objects) for effect in trace.effects):
         stored = [
             frame.tensor(result.same_as)
-            if frame.is_state(result.same_as)
+            if result.same_as is not None and frame.is_state(result.same_as)
             else copy_to_torch(array, result.device)
             for result, array in zip(trace.results, results)
         ]

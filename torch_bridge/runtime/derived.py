@@ -1,4 +1,4 @@
-"""Supplies the results of work on weights alone: made once, shared, and made again after a change."""
+"""The results of work on weights alone: made once, shared, and made again after a change."""
 
 import dataclasses
 import weakref

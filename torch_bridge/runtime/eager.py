@@ -33,8 +33,8 @@ def call_eagerly(
 
 
 def located(error: BaseException, failure: ModelError) -> BaseException:
-    """An operator's error as ours, with the user's line. The model's own errors stay as they are."""
-    kinds = {RuntimeError: BridgeError, IndexError: BridgeIndexError}
+    """An operator's error as ours, with the user's line. The model's own errors are kept."""
+    kinds: dict[type, type[BridgeError]] = {RuntimeError: BridgeError, IndexError: BridgeIndexError}
     if failure.where is None:
         return error
     if type(error) not in kinds:

@@ -80,7 +80,7 @@ class _Binding:
         self._scan, self._strays = frame.scan, frame.strays
         self.arrays: list[Any] = []
         self.open: list[tuple[int, Any, bool]] = []
-        watched = []
+        watched: list[torch.Tensor] = []
         for position, source in enumerate(program.sources):
             donated = position < len(program.donations)
             if isinstance(source, Derived):

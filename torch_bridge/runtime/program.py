@@ -58,7 +58,7 @@ class Program:
         self.compiler_options = dict(compiler_options)
         self.executable: Any = None
         self.constants: dict[Any, Any] = {}  # The arrays of derived sources that read no tensor.
-        first = [donation.position for donation in self._replaced]
+        first = [donation.position for donation in order if donation.position is not None]
         self._order = first + sorted(set(range(len(outputs_of(graph)))) - set(first))
         self._positions = sorted(range(len(self._order)), key=self._order.__getitem__)
         self._seed_sharding = sharding_of(None, ())

@@ -40,7 +40,7 @@ class _ByMembers:
         self._dicts = dicts
         self._lengths = list(map(dict.__len__, dicts))
         filled = list(itertools.compress(dicts, self._lengths))
-        self._views = [*map(dict.keys, filled), *map(dict.values, filled)]
+        self._views: list[Any] = [*map(dict.keys, filled), *map(dict.values, filled)]
         self._members = list(self._current())
 
     def _current(self) -> Iterator[Any]:

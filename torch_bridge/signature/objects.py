@@ -18,6 +18,7 @@ _BASES = (
     object, dict, list, set, collections.OrderedDict, collections.defaultdict, collections.deque,
     types.SimpleNamespace,
 )  # fmt: skip
+_by_class: Any = functools.lru_cache(maxsize=4096)
 
 
 class Identity:
@@ -66,9 +67,9 @@ def is_value(value: Any) -> bool:
     return type(value) in SCALARS or isinstance(value, kinds)
 
 
-@functools.lru_cache(maxsize=4096)
+@_by_class
 def base_of(kind: type) -> Any:
-    """The built-in container under a class, or None if its instances keep state that we cannot see."""
+    """The built-in container under a class, or None if its instances keep hidden state."""
     for parent in kind.__mro__:
         if parent in _BASES:
             return None if kind is object else parent
@@ -77,7 +78,7 @@ def base_of(kind: type) -> Any:
     return None
 
 
-@functools.lru_cache(maxsize=4096)
+@_by_class
 def slots_of(kind: type) -> dict[str, Any]:
     """The descriptors of a class's `__slots__`."""
     return {

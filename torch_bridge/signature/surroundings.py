@@ -79,7 +79,7 @@ def hidden_state(value: Any) -> Any:
         return repr(value.bit_generator.state)
     if isinstance(value, np.random.RandomState):
         _, keys, *position = value.get_state()
-        return hash(keys.tobytes()), *position  # type: ignore[union-attr]
+        return hash(keys.tobytes()), *position  # type: ignore[attr-defined]
     if isinstance(value, (bytearray, itertools.count)):
         return repr(value)
     if isinstance(value, contextvars.ContextVar):

@@ -82,7 +82,7 @@ class Flattener:
         described = tuple([self.describe(entry) for entry in entries or ()])
         named = objects.attributes(value).items()
         attributes = tuple([(name, self.describe(member)) for name, member in named])
-        extra = None
+        extra: Any = None
         if isinstance(value, collections.defaultdict):
             extra = value.default_factory
         elif isinstance(value, collections.deque):

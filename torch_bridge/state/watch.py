@@ -13,13 +13,14 @@ from typing import Any
 import torch
 from torch._C._dynamo.guards import TensorGuards
 
-_is_marked = torch._C._is_cow_tensor
+_C: Any = torch._C  # Its stubs lack these functions.
+_is_marked = _C._is_cow_tensor
 _generations = itertools.count(1)
 latest = 0  # The newest generation of any storage. Another watcher may have marked ours again.
 
 
 def _address_before_2_13(tensor: torch.Tensor) -> int:
-    return torch._C._data_address(tensor) + int(tensor.storage_offset()) * tensor.itemsize
+    return _C._data_address(tensor) + int(tensor.storage_offset()) * tensor.itemsize
 
 
 address = getattr(torch.Tensor, "const_data_ptr", _address_before_2_13)
@@ -51,12 +52,12 @@ def _is_privately_mapped_file(start: int) -> bool:
 
 def adopt_mapped_file(tensor: torch.Tensor) -> None:
     """Move weights that were mapped from a file into ordinary memory, where they can be marked."""
-    storage = tensor.untyped_storage()
+    storage: Any = tensor.untyped_storage()
     if storage.resizable() or not tensor.is_cpu or storage in _records:
         return
     record = _records[storage] = _Record()
     can_move = hasattr(storage, "_swap_data_ptr_")  # Not in torch 2.11.
-    if can_move and _is_privately_mapped_file(torch._C._data_address(tensor)):
+    if can_move and _is_privately_mapped_file(_C._data_address(tensor)):
         record.former_memory = storage.clone()  # Kept mapped, in case a NumPy array points there.
         storage._swap_data_ptr_(record.former_memory)
 
@@ -116,7 +117,7 @@ def mark_again(tensor: torch.Tensor) -> None:
 
 
 def checksum(tensor: torch.Tensor) -> int:
-    """Tells a write from a mere reader that cleared the mark, where that is worth a pass over it."""
+    """Tells a write from a reader that cleared the mark, where that is worth a pass over it."""
     if tensor.is_meta or not tensor.numel():
         return 0
     flat = tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1).view(torch.uint8)
