@@ -19,7 +19,10 @@ QUICK = {
     "diffusers.DiTTransformer2DModel",
 }
 # Architectures that give eager's result by a slow path, with the words of their warning.
-FALLBACKS: dict[str, str] = {}
+FALLBACKS = {
+    # While traced, transformers makes a mask that this model's own code cannot add.
+    "transformers.NystromformerModel": "must match the size",
+}
 
 
 def other_values(value):

@@ -195,3 +195,13 @@ def test_lazy_modules_run_eagerly_once():
         fast(x)
     same(fast(x), module(x))
     assert (fast.stats.eager_calls, fast.stats.compiles) == (1, 1)
+
+
+def test_a_forward_may_move_a_layer_to_where_it_is():
+    module = Lambda(lambda m, x: m.layer.to(x.dtype)(x), layer=nn.Linear(4, 2))
+    fast, reference = pair(module, strict=True)
+    x = torch.randn(3, 4)
+    for _ in range(2):
+        agree(fast, reference, x).sum().backward()
+        reference(x).sum().backward()
+    same(module.layer.weight.grad, reference.layer.weight.grad)

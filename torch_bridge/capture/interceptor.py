@@ -1,6 +1,7 @@
 """Sees calls of torch's functions, to swap in stand-ins and catch what skips the dispatcher."""
 
 import dataclasses
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -60,6 +61,12 @@ class Interceptor(TorchFunctionMode):
             return func(*args, **kwargs)
         action = _REFUSED.get(func) or _REFUSED_IN_FORWARD[func]
         raise Untraceable(f"the code at {self.tracer.recorder.origin()['where']} {action}")
+
+    def _get_grad(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """`module.to()` converts gradients too, but `_set_data` allows it to convert nothing."""
+        if sys._getframe(2).f_code is torch.nn.Module._apply.__code__:
+            return None
+        return self._refuse(func, args, kwargs)
 
     def _whole(self, func: Any, args: Any, kwargs: Any) -> Any:
         return whole.call(self.tracer, func, args, kwargs)
@@ -126,6 +133,7 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys(_FROM_DATA, Interceptor._from_data),
     **dict.fromkeys([Tensor.tolist, Tensor.__format__], Interceptor._on_value),
     **dict.fromkeys([Tensor.numpy, Tensor.__array__], Interceptor._numpy),
+    _Tensor.grad.__get__: Interceptor._get_grad,
     _Tensor.data.__set__: Interceptor._set_data,
     **dict.fromkeys([torch.tensor_split, Tensor.tensor_split], Interceptor._tensor_split),
     torch.nn.functional.one_hot: Interceptor._one_hot,
