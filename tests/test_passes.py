@@ -9,7 +9,7 @@ from helpers import Lambda, agree, grads, pair, same, same_state
 from torch import nn
 
 from torch_bridge import JittableModule
-from torch_bridge.graph import inputs_of
+from torch_bridge.graph import inputs_of, pruned
 from torch_bridge.lower import Lowering
 from torch_bridge.ops.channels_last import convolution
 from torch_bridge.ops.context import Target
@@ -17,6 +17,7 @@ from torch_bridge.ops.linear import linear
 from torch_bridge.passes.batch_norm import fold_batch_norm
 from torch_bridge.passes.channels_last import channels_last
 from torch_bridge.passes.products import prepare_products
+from torch_bridge.passes.shared_heads import share_heads
 from torch_bridge.passes.simplify import simplify
 from torch_bridge.passes.used_rows import keep_used_rows
 from torch_bridge.signature.arguments import Arguments
@@ -77,6 +78,19 @@ def test_channels_stay_last_between_convolutions():
 
 def test_products_of_one_input_are_joined():
     assert operators_after(prepare_products, projections(), torch.randn(4, 128)).count(linear) == 1
+
+
+@pytest.mark.parametrize(("axis", "shared"), [(2, True), (1, False)])
+def test_repeated_heads_are_not_copied(axis, shared):
+    def body(m, query, key):
+        key = key.unsqueeze(axis).expand(2, 3, 3, 5, 4).reshape(2, 9, 5, 4)
+        return nn.functional.scaled_dot_product_attention(
+            query, key, key, query[0, 0, :, :1].expand(2, 5)
+        )
+
+    inputs = torch.randn(2, 9, 2, 4), torch.randn(2, 3, 5, 4)
+    found = operators_after(lambda graph, _: pruned(share_heads(graph)), Lambda(body), *inputs)
+    assert found.count(aten.expand.default) == (1 if shared else 2)
 
 
 def test_a_classifier_computes_one_token_of_its_last_layer():

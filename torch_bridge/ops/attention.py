@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from torch_bridge.ops.arrays import broadcast, cast, is_empty, operands, select, unreduce
+from torch_bridge.ops.arrays import broadcast, cast, is_empty, operands, select, unreduce, widen
 from torch_bridge.ops.context import Context
 from torch_bridge.ops.matmul import contract
 from torch_bridge.ops.registry import rule
@@ -23,7 +23,10 @@ def _scores(ctx: Context, query: Array, key: Array, mask: Any, causal: bool, sca
         if key.shape[:-2] != query.shape[:-2]
         else query
     )
-    scores = contract(ctx, grouped, key, (((rank - 1,), (rank - 1,)), (batch, batch)))
+    if ctx.target.platform == "cpu" and key.shape[-2] == 1:  # XLA compiles each such dot anew.
+        scores = lax.reduce_sum(lax.mul(widen(grouped), widen(key)), (rank - 1,))
+    else:
+        scores = contract(ctx, grouped, key, (((rank - 1,), (rank - 1,)), (batch, batch)))
     scores = scores.reshape(*query.shape[:-1], key.shape[-2])
     scale = 1 / math.sqrt(query.shape[-1] or 1) if scale is None else scale
     if scale != 1:

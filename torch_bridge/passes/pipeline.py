@@ -14,6 +14,7 @@ from torch_bridge.passes.hoist import hoist
 from torch_bridge.passes.precision import multiply_in_bfloat16, quantize_weights
 from torch_bridge.passes.products import prepare_products
 from torch_bridge.passes.rounding import keep_rounding
+from torch_bridge.passes.shared_heads import share_heads
 from torch_bridge.passes.simplify import simplify
 from torch_bridge.passes.used_rows import keep_used_rows
 
@@ -30,7 +31,7 @@ def optimize(
         return multiply_in_bfloat16(graph) if precision == "bfloat16" else graph
     graph = simplify(graph)
     if target.mesh is None:
-        graph = keep_used_rows(graph)
+        graph = keep_used_rows(pruned(share_heads(graph)))
     on_cpu = target.platform == "cpu" and target.mesh is None
     if on_cpu:
         graph = channels_last(fold_batch_norm(graph, weights), weights)
