@@ -30,6 +30,7 @@ def _each(namespace, names):
 
 @cases(
     unary=(_each(torch, UNARY), SPECIAL),
+    whole_vectors=(_each(torch, UNARY), torch.linspace(-3, 3, 400)),
     binary=(_each(torch, BINARY), SPECIAL[:, None], SPECIAL),
     activations=(_each(F, ACTIVATIONS), SPECIAL),
     powers=(lambda x: [x**y for y in (0, 1, 2, 3, -1, -2, 0.5, -0.5, 2.5)], SPECIAL),

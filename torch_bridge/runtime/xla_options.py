@@ -2,8 +2,8 @@
 
 from typing import Any
 
+# Not xla_cpu_prefer_vector_width=512: it gains 2%, and JAX 0.10 then computes atan wrongly.
 _CPU = {
-    "xla_cpu_prefer_vector_width": 512,
     # Without convolutions, for which Eigen is faster than YNNPACK.
     "xla_cpu_experimental_ynn_fusion_type": (
         "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE"
