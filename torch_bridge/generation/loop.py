@@ -181,8 +181,9 @@ class Loop:
             out_shardings=(layout, everywhere, everywhere, everywhere),
             donate_argnums=0,
         )
-        lowered = jitted.lower(*operands)
-        return self._engine.compiler.compile(lowered, program.compiler_options), conditions
+        compiler = self._engine.compiler
+        options = compiler.xla_options(program.graph, in_place=True)
+        return compiler.compile(jitted.lower(*operands), options), conditions
 
     def _forward(self, lowering: Lowering, state: State, fixed: list[Any], first: Any) -> State:
         """Show the model the newest token. `fixed` has the inputs as of `first` cached tokens."""
