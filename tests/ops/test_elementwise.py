@@ -102,15 +102,16 @@ def test_promotion(left, right):
 @cases(
     rounding_by_addition=(lambda x: x + 2.0**23 - 2.0**23, t([1.25, 7.75])),
     round_trip_through_exp=(lambda x: x.exp().log(), t([100.0, -200.0])),
+    masked_infinity=(lambda x, mask: x * mask, t([INF, 1.0]), t([False, True])),
 )
 def test_floats_are_not_taken_for_real_numbers(function, args):
     matches(function, *args, exact=True)
 
 
-@pytest.mark.xfail(reason="XLA selects by a boolean factor, and flushes subnormals to zero")
+@pytest.mark.xfail(reason="XLA flushes subnormals to zero, and joins products of exponentials")
 @cases(
-    masked_infinity=(lambda x, mask: x * mask, t([INF, 1.0]), t([False, True])),
     subnormals=(lambda x: x > 0, t([1e-40, 1.0])),
+    overflow_on_the_way=(lambda x, y: x.exp() * y.exp(), t([100.0]), t([-100.0])),
 )
 def test_known_differences(function, args):
     matches(function, *args, exact=True)

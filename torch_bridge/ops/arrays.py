@@ -68,6 +68,8 @@ def cast(x: Any, dtype: Any) -> Any:
         x = lax.real(x)
     if dtype.kind in "iu" and dtype.itemsize < 4 and is_float(x.dtype):
         x = lax.convert_element_type(x, np.int32)  # XLA would saturate where torch wraps around.
+    if x.dtype == bool and is_float(dtype):
+        x = lax.convert_element_type(x, np.int32)  # XLA would make 0 of NaN times False.
     return lax.convert_element_type(x, dtype)
 
 
