@@ -6,6 +6,7 @@ import pytest
 import torch
 from helpers import Lambda, grads, mlp, pair, same, same_state
 from torch import nn
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 from torch_bridge import BridgeError, BridgeWarning, JittableModule
@@ -180,7 +181,61 @@ def test_misuse_is_an_error_as_in_eager():
         loss.backward()
 
 
-def test_a_second_derivative_from_outside_is_refused():
-    x = torch.ones(2, 4, requires_grad=True)
-    with pytest.raises(BridgeError, match="create_graph"):
-        torch.autograd.grad(JittableModule(mlp())(x).sum(), x, create_graph=True)
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_around_the_call(reentrant):
+    fast, reference = pair(mlp(), strict=True)
+    x = torch.randn(2, 4, requires_grad=True)
+    for module in (fast, reference, fast, reference):
+        checkpoint(module, x, use_reentrant=reentrant).sin().sum().backward()
+    same(grads(fast), grads(reference))
+
+
+def with_hidden(self, x):
+    hidden = self.net(x)
+    return hidden, hidden.sin().sum()
+
+
+@pytest.mark.parametrize("also_outside", [False, True])
+def test_a_returned_activation_retains_its_gradient(also_outside):
+    x, found = torch.randn(2, 4), []
+    for module in pair(Lambda(with_hidden, net=mlp()), strict=True):
+        hidden, loss = module(x)
+        hidden.retain_grad()
+        (loss + hidden.square().sum() if also_outside else loss).backward()
+        found.append((hidden.grad, grads(module)))
+    same(*found)
+
+
+def test_a_hook_that_would_miss_a_gradient_is_refused():
+    hidden, loss = JittableModule(Lambda(with_hidden, net=mlp()))(torch.ones(2, 4))
+    seen = []
+    hidden.register_hook(seen.append)
+    hidden.sum().backward(retain_graph=True)
+    same(seen, [torch.ones(2, 3)])
+    with pytest.raises(BridgeError, match="gradient hook"):
+        loss.backward()
+
+
+def test_sparse_gradients():
+    fast, reference = pair(nn.Embedding(7, 4, sparse=True))
+    ids = torch.tensor([1, 2, 2])
+    with pytest.warns(BridgeWarning, match="sparse"):
+        fast(ids).sum().backward()
+    reference(ids).sum().backward()
+    assert fast.weight.grad.is_sparse
+    same(fast.weight.grad.to_dense(), reference.weight.grad.to_dense())
+
+
+def test_forward_mode_keeps_its_tangent():
+    fast, reference = pair(mlp())
+    x = torch.randn(2, 4)
+    with torch.no_grad(), pytest.warns(BridgeWarning, match="dual level"):
+        fast(x)
+        with forward_ad.dual_level():
+            dual = forward_ad.make_dual(x, torch.ones_like(x))
+            same(*(forward_ad.unpack_dual(module(dual)).tangent for module in (fast, reference)))
+
+
+def test_batched_gradients_are_refused():
+    with pytest.raises(BridgeError, match="vectorize"):
+        torch.autograd.functional.jacobian(JittableModule(mlp()), torch.ones(4), vectorize=True)

@@ -116,7 +116,8 @@ class JittableModule(nn.Module):
             model = model._model
         nn.Module.__init__(self)
         # One set of children and tensors, so that names and state dicts are the original's.
-        vars(self).update({name: vars(model)[name] for name in _SHARED})
+        owner = vars(model).get("_actual_script_module", model)  # From torch.jit.trace.
+        vars(self).update({name: vars(owner)[name] for name in _SHARED})
         del vars(self)["training"]
         engine = Engine(model, options, _placement(model, options))
         buckets = None

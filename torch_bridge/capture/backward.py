@@ -1,7 +1,8 @@
 """Extends a captured forward pass by the backward pass that PyTorch's autograd runs for it."""
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -24,6 +25,8 @@ class Backward:
     outputs: list[int]  # The forward outputs that require a gradient.
     devices: list[torch.device]  # Theirs.
     gradients: dict[int, fx.Node]  # By the number of the input.
+    # The whole gradients of the outputs that other outputs are computed from, by position.
+    totals: dict[int, fx.Node]
     inputs: list[int]  # The inputs that require a gradient.
     error: Exception | None = None  # What eager PyTorch would raise in backward().
 
@@ -42,8 +45,13 @@ def _leaves_under(roots: list[Any], first: int) -> list[Any]:
     return leaves
 
 
-def record(tracer: Tracer, outputs: dict[int, torch.Tensor], first: int) -> dict[int, fx.Node]:
-    """Run autograd from the outputs, by position. `first` numbers the call's first node."""
+def record(
+    tracer: Tracer, outputs: dict[int, torch.Tensor], first: int
+) -> tuple[dict[int, fx.Node], dict[int, fx.Node]]:
+    """Run autograd from the outputs, by position. `first` numbers the call's first node.
+
+    Gives the `gradients` and the `totals` of a Backward.
+    """
     recorder, inputs = tracer.recorder, tracer.inputs
     cotangents = []
     for position, output in outputs.items():
@@ -51,6 +59,14 @@ def record(tracer: Tracer, outputs: dict[int, torch.Tensor], first: int) -> dict
         cotangents.append(recorder.bind(blank, recorder.placeholder((COTANGENT, position), blank)))
     found: list[tuple[torch.Tensor, torch.Tensor]] = []
     hooks = [_divert(node, found) for node in _real_leaves(tracer, list(outputs.values()), first)]
+    totals: dict[int, fx.Node] = {}
+
+    def note_total(position: int, gradient: torch.Tensor | None) -> None:
+        if gradient is not None and recorder.node(gradient).op != "placeholder":
+            totals[position] = recorder.node(gradient)
+
+    with torch._C.DisableTorchFunction():
+        hooks += [t.register_hook(functools.partial(note_total, p)) for p, t in outputs.items()]
     try:
         with torch.autograd.set_multithreading_enabled(False), torch._C._DisableAutocast():
             # The public entry would hide the interceptor from recomputed, checkpointed code.
@@ -67,7 +83,7 @@ def record(tracer: Tracer, outputs: dict[int, torch.Tensor], first: int) -> dict
         assert number is not None
         earlier = gradients.get(number)
         gradients[number] = gradient if earlier is None else earlier + gradient
-    return {n: recorder.node(grad) for n, grad in gradients.items() if grad is not None}
+    return {n: recorder.node(grad) for n, grad in gradients.items() if grad is not None}, totals
 
 
 def _real_leaves(tracer: Tracer, outputs: Sequence[torch.Tensor], first: int) -> set[Any]:
@@ -75,6 +91,15 @@ def _real_leaves(tracer: Tracer, outputs: Sequence[torch.Tensor], first: int) ->
     roots = [output.grad_fn for output in outputs if output.grad_fn is not None]
     leaves = _leaves_under(roots, first)
     return {leaf for leaf in leaves if not tracer.inputs.is_traced(leaf.variable)}
+
+
+def require_reached_through_stand_ins(
+    tracer: Tracer, outputs: Sequence[torch.Tensor], inputs: Iterable[torch.Tensor]
+) -> None:
+    """For `torch.autograd.grad` inside a call, which would miss what reaches a real parameter."""
+    real = {id(leaf.variable) for leaf in _real_leaves(tracer, outputs, 0)}
+    if not real.isdisjoint(map(id, inputs)):
+        raise Untraceable("torch.autograd.grad asks for a parameter of an autograd.Function")
 
 
 def _divert(accumulator: Any, found: list[Any]) -> Any:

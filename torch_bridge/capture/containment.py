@@ -16,7 +16,8 @@ import torch
 
 from torch_bridge.capture.recorder import Recorder, alias_of
 from torch_bridge.errors import BridgeError, Untraceable
-from torch_bridge.signature.surroundings import Surroundings, hidden_state
+from torch_bridge.signature.hidden import hidden_state
+from torch_bridge.signature.surroundings import Surroundings
 
 
 @contextlib.contextmanager
@@ -65,6 +66,21 @@ def shape_errors_unlogged() -> Iterator[None]:
         yield
     finally:
         logger.removeFilter(is_of_another_thread)
+
+
+@contextlib.contextmanager
+def saved_tensor_hooks_lifted() -> Iterator[None]:
+    """Hooks around the call, such as those of `checkpoint`, must not be handed traced tensors."""
+    autograd: Any = torch._C._autograd
+    lifted = []
+    while hooks := autograd._top_saved_tensors_default_hooks(True):
+        lifted.append(hooks)
+        autograd._pop_saved_tensors_default_hooks()
+    try:
+        yield
+    finally:
+        for hooks in reversed(lifted):
+            autograd._push_saved_tensors_default_hooks(*hooks)
 
 
 def _survivors(recorder: Recorder) -> list[torch.Tensor]:

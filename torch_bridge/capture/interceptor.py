@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from torch_bridge.capture import control_flow, whole
+from torch_bridge.capture import backward, control_flow, padded_encoder, whole
 from torch_bridge.capture.recorder import alias_of
 from torch_bridge.capture.schemas import map_tensors, tensors_in
 from torch_bridge.capture.tracer import Tracer
@@ -67,6 +67,16 @@ class Interceptor(TorchFunctionMode):
         if sys._getframe(2).f_code is torch.nn.Module._apply.__code__:
             return None
         return self._refuse(func, args, kwargs)
+
+    def _dim(self, func: Any, args: Any, kwargs: Any) -> Any:
+        padded_encoder.follow_nested_path(sys._getframe(2))
+        return func(*args, **kwargs)
+
+    def _inner_gradient(self, func: Any, args: Any, kwargs: Any) -> Any:
+        outputs, inputs = map(tensors_in, args[:2])
+        original = self.tracer.inputs.original
+        backward.require_reached_through_stand_ins(self.tracer, outputs, map(original, inputs))
+        return func(*args, **kwargs)
 
     def _whole(self, func: Any, args: Any, kwargs: Any) -> Any:
         return whole.call(self.tracer, func, args, kwargs)
@@ -133,6 +143,8 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys(_FROM_DATA, Interceptor._from_data),
     **dict.fromkeys([Tensor.tolist, Tensor.__format__], Interceptor._on_value),
     **dict.fromkeys([Tensor.numpy, Tensor.__array__], Interceptor._numpy),
+    Tensor.dim: Interceptor._dim,
+    torch.autograd.grad: Interceptor._inner_gradient,
     _Tensor.grad.__get__: Interceptor._get_grad,
     _Tensor.data.__set__: Interceptor._set_data,
     **dict.fromkeys([torch.tensor_split, Tensor.tensor_split], Interceptor._tensor_split),

@@ -17,6 +17,7 @@ from torch_bridge.capture.schemas import map_tensors
 from torch_bridge.capture.values import Evaluator
 from torch_bridge.errors import Untraceable
 from torch_bridge.graph import add_input, add_node, expect, spec_of
+from torch_bridge.signature.objects import public_attributes
 
 _ALIAS = "_torch_bridge_alias"
 
@@ -49,6 +50,7 @@ class Recorder:
         self.here: dict[str, Any] = {}  # The origin of the operator being recorded.
         self.guesses: list[str] = []  # The lines that read a value which can change.
         self.made: list[weakref.ref[torch.Tensor]] = []
+        self._usual_attributes: set[str] | None = None
         self._streams: dict[int, int] = {}
 
     def emit(self, target: Any, args: Any, kwargs: Any, spec: Any, **meta: Any) -> fx.Node:
@@ -86,6 +88,15 @@ class Recorder:
     def blank_like(self, tensor: torch.Tensor) -> torch.Tensor:
         """A blank with a tensor's shape, strides, dtype and device."""
         return self.blank(tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
+
+    def require_no_attributes(self, tensor: torch.Tensor) -> None:
+        """Refuse a traced tensor that the model's code has set attributes on."""
+        if type(tensor) is FakeTensor:
+            if self._usual_attributes is None:
+                blank = self.blank((), None, torch.float32, torch.device("cpu"))
+                self._usual_attributes = {*dir(blank), *FakeTensor.__annotations__}
+            if added := public_attributes(tensor).keys() - self._usual_attributes:
+                raise Untraceable(f"the call sets the attribute {min(added)!r} on a tensor")
 
     def attach(self, tensor: torch.Tensor, alias: Alias) -> None:
         """Say where a tensor's value is."""

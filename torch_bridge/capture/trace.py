@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import fx
 
-from torch_bridge.capture import backward, containment
+from torch_bridge.capture import backward, containment, outside
 from torch_bridge.capture.backward import Backward
 from torch_bridge.capture.inputs import Form, Inputs
 from torch_bridge.capture.interceptor import Interceptor
@@ -106,6 +106,8 @@ def capture(request: Request) -> Trace:
         try:
             with (
                 containment.shape_errors_unlogged(),
+                containment.saved_tensor_hooks_lifted(),
+                outside.contact_refused(request.surroundings.names),
                 # Dynamo would mark each frame that it meets under our modes as never to compile.
                 torch.compiler.set_stance("force_eager"),
                 torch.inference_mode(False),
@@ -149,7 +151,8 @@ def _record(request: Request, recorder: Recorder, real: list[Any]) -> Trace:
             if outputs.differentiable:
                 interceptor.in_backward = True
                 after_forward = Snapshot(watched, surroundings.global_names)
-                trace.backward = _record_backward(tracer, outputs, first_autograd_node)
+                training = request.model is not None and request.model.training
+                trace.backward = _record_backward(tracer, outputs, first_autograd_node, training)
                 if after_forward.changes():
                     raise Untraceable("a backward hook or function changes Python objects")
             trace.strays = inputs.real[inputs.first_stray :]
@@ -171,6 +174,9 @@ def _finish(
     ]
     stored = len(flat.tensors)
     template = flat.describe(returned)
+    flat.require_transparent()
+    for tensor in (*flat.tensors, *tracer.inputs.arguments):
+        recorder.require_no_attributes(tensor)
     outputs = Outputs(tracer, len(tracer.inputs.arguments))
     results = outputs.results(flat.tensors, stored)
     writes = outputs.writes()
@@ -181,14 +187,20 @@ def _finish(
     ), outputs
 
 
-def _record_backward(tracer: Tracer, outputs: Outputs, first_autograd_node: int) -> Backward:
+def _record_backward(
+    tracer: Tracer, outputs: Outputs, first_autograd_node: int, training: bool
+) -> Backward:
     recorder, inputs = tracer.recorder, tracer.inputs
     last = next(iter(reversed(recorder.graph.nodes)))
     writes = [len(cell.regions) for cell in inputs.cells.values()]
-    gradients, failure = {}, None
+    gradients: dict[int, fx.Node] = {}
+    totals: dict[int, fx.Node] = {}
+    failure = None
     try:
-        gradients = backward.record(tracer, outputs.differentiable, first_autograd_node)
+        gradients, totals = backward.record(tracer, outputs.differentiable, first_autograd_node)
     except Exception as error:  # It matters only if someone calls backward().
+        if training and isinstance(error, Untraceable):
+            raise
         failure = BridgeError(f"the backward pass failed: {type(error).__name__}: {error}")
     if writes != [len(cell.regions) for cell in inputs.cells.values()][: len(writes)]:
         raise Untraceable("the backward pass changes state, as checkpointed batch norm does")
@@ -196,5 +208,6 @@ def _record_backward(tracer: Tracer, outputs: Outputs, first_autograd_node: int)
     leaves = sorted({*inputs.leaves, *gradients})
     devices = [tensor.device for tensor in outputs.differentiable.values()]
     return Backward(
-        recorder.graph, outputs.nodes, last.next, positions, devices, gradients, leaves, failure
-    )
+        recorder.graph, outputs.nodes, last.next, positions, devices, gradients, totals, leaves,
+        failure,
+    )  # fmt: skip

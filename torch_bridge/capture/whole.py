@@ -6,12 +6,12 @@ Such a function becomes one node, and its gradient is that of its JAX rule.
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.autograd.function import once_differentiable
 from torch.nn._reduction import get_enum
 
 from torch_bridge.capture.recorder import Recorder, alias_of
 from torch_bridge.capture.schemas import map_tensors, schema_of, tensors_in
 from torch_bridge.capture.whole_shapes import FROM_VALUES, RECURRENT, SHAPES
+from torch_bridge.errors import Untraceable
 from torch_bridge.graph import Spec, pullback
 from torch_bridge.ops.grouped import grouped_mm_transposed
 from torch_bridge.ops.registry import has_rule
@@ -114,9 +114,10 @@ class _Whole(torch.autograd.Function):
         return result
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, *cotangents: Any) -> Any:
         tracer, node, recorder = ctx.tracer, ctx.node, ctx.tracer.recorder
+        if torch.is_grad_enabled():
+            raise Untraceable(f"create_graph=True reaches the operator at {node.meta['where']}")
         needed = ctx.needs_input_grad[3:]
         wanted = [number for number, need in enumerate(needed) if need]
         meta = {"stream": node.meta["stream"]} if "stream" in node.meta else {}

@@ -13,7 +13,7 @@ import torch
 
 from torch_bridge.errors import BridgeError
 from torch_bridge.signature import objects
-from torch_bridge.signature.surroundings import is_library_file
+from torch_bridge.signature.code import is_library_file
 
 ARRAYS = (np.ndarray, jax.Array, torch.Tensor)
 

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Collection, Container, Sequence
+from typing import Any
 
 import torch
 from torch import fx
@@ -19,6 +20,7 @@ from torch_bridge.graph import (
 
 aten = torch.ops.aten
 RESIDUAL = "residual"
+TOTAL = "total"  # With an output's position, it stands among the numbers of wanted inputs.
 
 
 def _is_free(node: fx.Node) -> bool:
@@ -47,8 +49,8 @@ def forward_graph(backward: Backward, kept: Sequence[fx.Node]) -> fx.Graph:
 
 
 def backward_graph(
-    backward: Backward, kept: Sequence[fx.Node], given: Collection[int], wanted: Container[int]
-) -> tuple[fx.Graph, list[int]]:
+    backward: Backward, kept: Sequence[fx.Node], given: Collection[int], wanted: Container[Any]
+) -> tuple[fx.Graph, list[Any]]:
     """The backward pass from the outputs that are `given` a gradient, and the inputs it reaches.
 
     What only the other outputs feed is left out, as it is in eager PyTorch: a parameter that they
@@ -61,8 +63,8 @@ def backward_graph(
 
 
 def joint_graph(
-    backward: Backward, given: Collection[int], wanted: Container[int]
-) -> tuple[fx.Graph, list[int]]:
+    backward: Backward, given: Collection[int], wanted: Container[Any]
+) -> tuple[fx.Graph, list[Any]]:
     """Both passes in one graph: the forward outputs, then the gradients of `backward_graph`."""
     gradients, guards = _reached(backward, given, wanted)
     outputs = [*backward.forward, *gradients.values()]
@@ -85,13 +87,14 @@ def fed_by(graph: fx.Graph, given: Collection[int]) -> set[fx.Node]:
 
 
 def _reached(
-    backward: Backward, given: Collection[int], wanted: Container[int]
-) -> tuple[dict[int, fx.Node], list[fx.Node]]:
+    backward: Backward, given: Collection[int], wanted: Container[Any]
+) -> tuple[dict[Any, fx.Node], list[fx.Node]]:
     reached = fed_by(backward.graph, given)
     whole = len(given) == len(backward.outputs)
+    totals = {(TOTAL, position): node for position, node in backward.totals.items()}
     gradients = {
         number: node
-        for number, node in backward.gradients.items()
+        for number, node in [*backward.gradients.items(), *totals.items()]
         if number in wanted and (whole or node in reached)
     }
     return gradients, [node for node in reached if "guess" in node.meta]

@@ -5,6 +5,7 @@ from then on does it keep the values that the backward pass needs. So inference 
 what it does under `no_grad`, and the first backward pass runs its forward pass once more.
 """
 
+import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -13,10 +14,12 @@ import torch
 from torch_bridge.capture.backward import COTANGENT
 from torch_bridge.errors import BridgeError
 from torch_bridge.passes import partition
+from torch_bridge.runtime import second_order
 from torch_bridge.runtime.frame import Frame
 from torch_bridge.runtime.jax_mode import program_mode
 from torch_bridge.runtime.program import Program
-from torch_bridge.state.convert import to_torch
+from torch_bridge.signature.arguments import modes
+from torch_bridge.state.convert import CPU, to_torch
 from torch_bridge.state.slot import torch_version
 
 if TYPE_CHECKING:
@@ -29,11 +32,11 @@ class Gradients:
     def __init__(self, variant: "Variant") -> None:
         trace = variant.trace
         assert trace.backward is not None
-        self._variant, self.backward = variant, trace.backward
+        self._variant, self.trace, self.backward = variant, trace, trace.backward
         self._written = {write.source for write in trace.writes}
         self._kept: list[Any] = []
         self._forward: Program | None = None
-        self._backward: dict[Any, tuple[Program, list[int]]] = {}
+        self._backward: dict[Any, tuple[Program, list[Any]]] = {}
         # A call that changes state cannot be repeated later.
         self.keeps_residuals = bool(trace.writes)
         self.read = [n.meta["source"] for n in trace.graph.nodes if n.op == "placeholder"]
@@ -51,7 +54,7 @@ class Gradients:
         first = len(self.backward.forward)
         return outputs[first : first + len(self._kept)]
 
-    def run(self, call: "_Call", given: dict[int, Any], wanted: Sequence[int]) -> dict[int, Any]:
+    def run(self, call: "_Call", given: dict[int, Any], wanted: Sequence[Any]) -> dict[Any, Any]:
         """The gradients of inputs by number, from those of outputs by position."""
         if self.backward.error is not None:
             raise self.backward.error
@@ -73,7 +76,8 @@ class Gradients:
         if failure is not None:
             condition = program.conditions[failure[0]]
             raise BridgeError(f"the backward pass failed at {condition.where}: {condition.message}")
-        return {n: to_torch(array, frame.tensor(n).device) for n, array in zip(numbers, outputs)}
+        devices = (frame.tensor(n).device if type(n) is int else CPU for n in numbers)
+        return dict(zip(numbers, map(to_torch, outputs, devices)))
 
 
 class _Call:
@@ -82,6 +86,9 @@ class _Call:
     def __init__(self, gradients: Gradients, frame: Frame, residuals: Any, lock: Any) -> None:
         self.gradients, self.frame, self.residuals, self.lock = gradients, frame, residuals, lock
         self._tensors = [*frame.arguments.tensors, *frame.scan.tensors, *frame.strays]
+        self.modes = modes()
+        # By position, the results that other results are computed from.
+        self.intermediates: dict[int, weakref.ref[torch.Tensor]] = {}
         try:
             self._versions = [tensor._version for tensor in self._tensors]
         except (RuntimeError, AttributeError):
@@ -89,6 +96,40 @@ class _Call:
 
     def inputs(self) -> list[torch.Tensor]:
         return [self._tensors[number] for number in self.gradients.backward.inputs]
+
+    def differentiate(self, given: dict[int, Any], wanted: list[int], node: Any) -> dict[Any, Any]:
+        """As `Gradients.run`, with what the caller has asked of autograd besides."""
+        retained = self._retained(given, node)
+        if torch.is_grad_enabled():
+            self.require_unchanged(self.gradients.read)
+            trace = self.gradients.trace
+            return second_order.gradients(self.frame, trace, self.modes, given, wanted, retained)
+        totals = [(partition.TOTAL, position) for position in retained]
+        with self.lock, program_mode():
+            gradients = self.gradients.run(self, given, [*wanted, *totals])
+        for position, result in retained.items():
+            if (rest := gradients.get((partition.TOTAL, position))) is not None:
+                # Autograd has stored what reached the result from outside the call.
+                rest = rest.to(result.device) - given.get(position, 0)
+                result.grad = rest if result.grad is None else result.grad + rest
+        return gradients
+
+    def _retained(self, given: dict[int, Any], node: Any) -> dict[int, torch.Tensor]:
+        """The intermediate results that keep their gradient."""
+        retained = {}
+        for position, reference in self.intermediates.items():
+            result = reference()
+            if result is None or result.grad_fn is not node or given.keys() == {position}:
+                continue
+            if result._backward_hooks:
+                raise BridgeError(
+                    "a result of the call has a gradient hook, which would miss what comes from "
+                    "the call's other results. Use retain_grad(), or register the hook inside "
+                    "forward or a forward hook"
+                )
+            if result.retains_grad:
+                retained[position] = result
+        return retained
 
     def require_unchanged(self, sources: Sequence[Any]) -> None:
         for source in sources:
@@ -124,16 +165,15 @@ class CompiledCall(torch.autograd.Function):
                 "trying to backward through the graph a second time; pass retain_graph=True to "
                 "the first backward()"
             )
-        if torch.is_grad_enabled():
-            raise BridgeError(
-                "create_graph=True does not reach through a wrapped module. Take the inner "
-                "gradient inside a module's forward and wrap that, or call the original module"
-            )
         backward = call.gradients.backward
         given = {p: tensor for p, tensor in zip(backward.outputs, cotangents) if tensor is not None}
         wanted = [n for n, needed in zip(backward.inputs, ctx.needs_input_grad[2:]) if needed]
-        with call.lock, program_mode():
-            gradients = call.gradients.run(call, given, wanted) if given else {}
+        if not all(map(torch._C._has_storage, given.values())):
+            raise BridgeError(
+                "batched gradients do not reach through a wrapped module. Leave out "
+                "vectorize=True or is_grads_batched=True, or use torch.func.jacrev"
+            )
+        gradients = call.differentiate(given, wanted, ctx) if given else {}
         if not torch._C._autograd._get_current_graph_task_keep_graph():
             ctx.call = None
         return None, None, *map(gradients.get, backward.inputs)
@@ -148,4 +188,6 @@ def with_history(
     results = [
         to_torch(outputs[p], device) for p, device in zip(backward.outputs, backward.devices)
     ]
-    return dict(zip(backward.outputs, CompiledCall.apply(call, results, *call.inputs())))
+    made = dict(zip(backward.outputs, CompiledCall.apply(call, results, *call.inputs())))
+    call.intermediates = {position: weakref.ref(made[position]) for position in backward.totals}
+    return made

@@ -27,7 +27,7 @@ from torch_bridge.runtime.repeat import Repeat, is_repeatable
 from torch_bridge.runtime.scan import Scanner
 from torch_bridge.runtime.stats import Stats
 from torch_bridge.runtime.variant import Variant, WrongGuess
-from torch_bridge.signature.arguments import Arguments, modes
+from torch_bridge.signature.arguments import Arguments, is_intercepted, modes
 from torch_bridge.state.convert import copy_to_torch
 from torch_bridge.state.placement import Placement
 from torch_bridge.state.store import Store
@@ -36,7 +36,6 @@ log = logging.getLogger("torch_bridge")
 
 Method = str | Callable[..., Any]  # The name of one of the model's, or `function(model, ...)`.
 MOST_KEYS = 256
-_in_functorch = torch._C._are_functorch_transforms_active
 _QUIET_TRACES = 8
 # What JAX's 32-bit mode would have made of a caller's arrays, and PyTorch's habits the other way.
 _CUSTOMARY = {torch.int32: np.int64, torch.float64: np.float32}
@@ -85,7 +84,7 @@ class Engine:
         named = isinstance(method, str)
         scan = self.scanner.scan(arguments.code if named else [method, *arguments.code])
         key = Key(method if named else None, arguments.key, scan.state, modes())
-        return Frame(self.store, arguments, scan), key
+        return Frame(self.store, arguments, scan, (self, method)), key
 
     def call(self, method: Method, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Make a call through its program."""
@@ -97,7 +96,7 @@ class Engine:
             return self.function(method)(*args, **kwargs)
         arguments = None
         with self.lock:
-            plain = not (torch._C._len_torch_dispatch_stack() or _in_functorch())
+            plain = not is_intercepted()
             if plain and self._last is not None and self._last[0] == method:
                 result = self._last[1](args, kwargs)
                 if result is not NotImplemented:
@@ -108,7 +107,8 @@ class Engine:
                     return self._under_transformation(method, args, kwargs)
                 if not plain:
                     raise Untraceable(
-                        "the call is inside a torch.func transform or a dispatch mode"
+                        "the call is inside a torch.func transform, a dual level, or a function or "
+                        "dispatch mode"
                     )
                 with program_mode():
                     return self._run(method, arguments)
@@ -282,6 +282,9 @@ class Engine:
             if cause is not None:
                 raise located(cause, failure)  # type: ignore[arg-type]
             raise failure
+        among_tensors = cause is not None and not arguments.from_jax
+        if among_tensors and not any(isinstance(a, jax.Array) for a in arguments.tensors):
+            arguments = None  # The model may want its NumPy arrays as they are.
         try:
             with program_mode():
                 result = call_eagerly(self.function(method), self.store, arguments, args, kwargs)

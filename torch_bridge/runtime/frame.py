@@ -19,10 +19,11 @@ from torch_bridge.state.watch import Contents
 class Frame:
     """Numbers the tensors as capture does: arguments, surroundings, strays."""
 
-    __slots__ = ("arguments", "given", "scan", "seed", "store", "strays")
+    __slots__ = ("arguments", "caller", "given", "scan", "seed", "store", "strays")
 
-    def __init__(self, store: Store, arguments: Arguments, scan: Scan) -> None:
+    def __init__(self, store: Store, arguments: Arguments, scan: Scan, caller: Any = None) -> None:
         self.store, self.arguments, self.scan = store, arguments, scan
+        self.caller = caller  # The engine and the method, to make the call again.
         self.given = len(arguments.tensors)
         self.strays: Sequence[torch.Tensor] = ()
         self.seed: np.ndarray | None = None

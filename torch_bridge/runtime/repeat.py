@@ -56,6 +56,7 @@ class Repeat:
         if (
             (len(args), tuple(kwargs), modes()) != self._form
             or not self._guards.check(*tensors)  # It also refuses one tensor given twice.
+            or any(map(vars, tensors))
         ):
             return NotImplemented
         binding = None if store.has_handed_out else store.bound.get(program)

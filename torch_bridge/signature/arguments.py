@@ -4,10 +4,14 @@ from typing import Any
 
 import jax
 import torch
+from torch.autograd import forward_ad
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._device import DeviceContext
 
 from torch_bridge.dtypes import torch_dtype
 from torch_bridge.errors import Untraceable
 from torch_bridge.ops.registry import revision
+from torch_bridge.signature.objects import public_attributes
 from torch_bridge.signature.template import Builder, Flattener, Template, leaves
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -45,12 +49,15 @@ class Arguments:
         self.args, self.kwargs = args, kwargs
         self.positional = tuple([flat.describe(value) for value in args])
         self.keywords = tuple([(name, flat.describe(value)) for name, value in kwargs.items()])
+        flat.require_transparent()
         self.tensors, self.objects, self.code = flat.tensors, flat.objects, flat.code
         self.traced = False  # Whether a JAX transformation is calling.
         specs, from_torch = [], False
         for tensor in flat.tensors:
             if isinstance(tensor, torch.Tensor):
                 require_plain(tensor)
+                if vars(tensor) and (named := public_attributes(tensor)):
+                    raise Untraceable(f"a tensor argument has the attribute {min(named)!r}")
                 from_torch = True
                 needs_grad = tensor.requires_grad and torch.is_grad_enabled()
                 specs.append((tensor.shape, tensor.dtype, needs_grad))
@@ -80,6 +87,24 @@ def matmul_precision() -> str:
         return torch.get_float32_matmul_precision()
     except RuntimeError:
         return "high" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "highest"
+
+
+def _only_places(mode: Any) -> bool:
+    """Whether a function mode does no more than choose devices."""
+    return type(mode) is DeviceContext or type(mode).__module__ == "torch_bridge.interop"
+
+
+def is_intercepted() -> bool:
+    """Whether something around the call has to see each of PyTorch's operators."""
+    return bool(
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or (
+            torch._C._len_torch_function_stack()
+            and not all(map(_only_places, _get_current_function_mode_stack()))
+        )
+    )
 
 
 MODE_NAMES = ("grad mode", "autocast", "the default dtype", "matmul precision", "the set of rules")

@@ -18,6 +18,7 @@ _BASES = (
     object, dict, list, set, collections.OrderedDict, collections.defaultdict, collections.deque,
     types.SimpleNamespace,
 )  # fmt: skip
+_MADE_ONLY_IN_C = 1 << 7  # Py_TPFLAGS_DISALLOW_INSTANTIATION, as of generators and dict views.
 _by_class: Any = functools.lru_cache(maxsize=4096)
 
 
@@ -75,6 +76,8 @@ def base_of(kind: type) -> Any:
             return None if kind is object else parent
         if isinstance(vars(parent).get("__new__"), types.BuiltinFunctionType):
             return None
+        if parent.__flags__ & _MADE_ONLY_IN_C:
+            return None
     return None
 
 
@@ -109,6 +112,11 @@ def attributes(value: Any) -> dict[str, Any]:
         except AttributeError:
             continue
     return found
+
+
+def public_attributes(tensor: torch.Tensor) -> dict[str, Any]:
+    """What a user has set on a tensor. Libraries mark tensors too, but under private names."""
+    return {name: member for name, member in vars(tensor).items() if not name.startswith("_")}
 
 
 def set_attribute(value: Any, name: str, member: Any) -> None:

@@ -1,94 +1,42 @@
 """Everything that a model's code can reach: attributes, hooks, closures, globals and tensors."""
 
 import collections
-import contextvars
-import dis
 import functools
 import gc
 import itertools
 import operator
 import os
-import random
-import site
 import sys
-import sysconfig
 import types
+import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 import torch
 from torch.nn.modules import module as torch_module
 
 from torch_bridge.errors import Untraceable
 from torch_bridge.signature import objects
 from torch_bridge.signature.arguments import require_plain
+from torch_bridge.signature.code import OWN, is_library, is_library_file, mentions, names_in
 from torch_bridge.signature.dict_watch import DictWatch
+from torch_bridge.signature.hidden import hidden_state, require_no_hidden_writes
 from torch_bridge.signature.objects import MISSING, Identity, Value
 
 MAX_OBJECTS = 1_000_000
 
-_OWN = os.path.dirname(os.path.dirname(__file__))
-_INSTALLED = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _MODULE_BOOKKEEPING = frozenset(vars(torch.nn.Module())) - {
     "training", "_parameters", "_buffers", "_modules", *_HOOKS,
 }  # fmt: skip
+_VIEWS = {type({}.keys()), type({}.values()), type({}.items()), types.MappingProxyType}
 # Objects of these packages are tools and not state: streams, locks, loggers, compiled functions.
 _TOOLS = {
     "logging", "threading", "queue", "asyncio", "concurrent", "multiprocessing", "weakref",
     "_weakrefset", "typing", "abc", "pathlib", "unittest", "_pytest", "hypothesis", "tqdm", "jax",
     "jaxlib", "torch_bridge", "torchax",
 }  # fmt: skip
-
-
-@functools.lru_cache(maxsize=4096)
-def is_library_file(path: str) -> bool:
-    """Whether the code is installed rather than the user's own."""
-    return path.startswith((*_INSTALLED, _OWN, "<frozen")) or "site-packages" in path
-
-
-def _is_library(module_name: Any) -> bool:
-    path = getattr(sys.modules.get(module_name), "__file__", None)
-    return module_name in sys.builtin_module_names or is_library_file(path or "")
-
-
-@functools.lru_cache(maxsize=4096)
-def _names_in(code: types.CodeType) -> tuple[str, ...]:
-    nested = (_names_in(inner) for inner in code.co_consts if isinstance(inner, types.CodeType))
-    return tuple(dict.fromkeys(itertools.chain(code.co_names, *nested)))
-
-
-@functools.lru_cache(maxsize=4096)
-def _globals_in(code: types.CodeType) -> tuple[str, ...]:
-    """Without the names of attributes: `output.loss` does not read a script's variable `loss`."""
-    steps = dis.get_instructions(code)
-    own = (step.argval for step in steps if "GLOBAL" in step.opname or "_NAME" in step.opname)
-    nested = (_globals_in(inner) for inner in code.co_consts if isinstance(inner, types.CodeType))
-    return tuple(dict.fromkeys(itertools.chain(own, *nested)))
-
-
-def hidden_state(value: Any) -> Any:
-    """The state of an object that keeps it out of sight, or None if we cannot tell."""
-    if isinstance(value, np.ndarray):
-        return value.shape, value.dtype.str, hash(value.tobytes())
-    if isinstance(value, random.Random):
-        return None if isinstance(value, random.SystemRandom) else hash(value.getstate())
-    if isinstance(value, np.random.Generator):
-        return repr(value.bit_generator.state)
-    if isinstance(value, np.random.RandomState):
-        _, keys, *position = value.get_state()
-        return hash(keys.tobytes()), *position  # type: ignore[attr-defined]
-    if isinstance(value, (bytearray, itertools.count)):
-        return repr(value)
-    if isinstance(value, contextvars.ContextVar):
-        current = value.get(None)
-        return Value(current) if objects.is_value(current) else Identity(current)
-    if isinstance(value, types.GeneratorType) and value.gi_frame is not None:
-        frame = value.gi_frame
-        return frame.f_lasti, *map(id, frame.f_locals.values())
-    return operator.length_hint(value, -1) if isinstance(value, Iterator) else None
 
 
 def memory_of(tensor: torch.Tensor) -> tuple[Any, ...]:
@@ -114,12 +62,14 @@ class Surroundings:
         self.objects: list[Any] = []
         self.hidden: list[tuple[Any, Any]] = []
         self.global_names: dict[int, set[str]] = {}  # By the id of a namespace among `objects`.
+        self.names: set[str] = set()  # All that the user's functions spell out.
         self._numbers: dict[int, int] = {}
         self._memory: dict[Any, int] = {}
         self._alive: list[Any] = []
         self._dicts: list[dict[Any, Any]] = []
         self._sequences: list[Any] = []
         self._lookups: dict[tuple[int, str], tuple[dict[str, Any], str, Any]] = {}
+        self._modules: list[torch.nn.Module] = []
         self._pending = collections.deque(("root", root) for root in roots)
         self._pending.extend((name, getattr(torch_module, f"_global{name}")) for name in _HOOKS)
         while self._pending:
@@ -132,6 +82,7 @@ class Surroundings:
                     "globals"
                 )
         self._watched_dicts = DictWatch(self._dicts)
+        self._classes = list(map(type, self._modules))
         self._members = gc.get_referents(*self._sequences)
         self._lengths = [len(s) for s in self._sequences if type(s) is list]
         self._lists = [s for s in self._sequences if type(s) is list]
@@ -147,6 +98,7 @@ class Surroundings:
             len(members) == len(self._members)
             and all(map(operator.is_, members, self._members))
             and list(map(len, self._lists)) == self._lengths
+            and list(map(type, self._modules)) == self._classes
             and all(map(operator.is_, found, self._found))
             and (not self.hidden or all(hidden_state(v) == state for v, state in self.hidden))
         )
@@ -172,10 +124,13 @@ class Surroundings:
         if parts := _parts_of_callable(value):
             return self._follow(type(value), parts)
         kind = type(value)
+        if kind in _VIEWS:
+            return self._follow(kind, enumerate(gc.get_referents(value)))
         tool = str(kind.__module__).partition(".")[0] in _TOOLS
         tool |= kind.__module__ == "builtins" and isinstance(value, Iterator)  # State out of sight.
         if isinstance(value, torch.nn.Module) or (objects.base_of(kind) and not tool):
             return self._instance(value)
+        require_no_hidden_writes(value)
         if (state := hidden_state(value)) is not None:
             self.hidden.append((value, state))
         return Identity(value), state
@@ -212,7 +167,10 @@ class Surroundings:
         first = self._memory.setdefault(memory_of(tensor), number) if tensor.numel() else number
         self.first_alias.append(first)
         layout = tuple(tensor.shape), tensor.stride(), tensor.storage_offset() > 0
-        return tensor.dtype, *layout, tensor.requires_grad, tensor.device, first
+        self.objects.append(tensor)
+        self._dicts.append(vars(tensor))
+        token = tensor.dtype, *layout, tensor.requires_grad, tensor.device, first
+        return self._follow(token, objects.public_attributes(tensor).items())
 
     def _instance(self, value: Any) -> Any:
         kind = type(value)
@@ -223,6 +181,7 @@ class Surroundings:
             self._sequences.append(value)
         named = objects.attributes(value)
         if isinstance(value, torch.nn.Module):
+            self._modules.append(value)
             named = {name: named[name] for name in named if name not in _MODULE_BOOKKEEPING}
         if kind.__module__ not in ("builtins", "collections"):
             named["__class__"] = kind
@@ -238,7 +197,7 @@ class Surroundings:
             return Identity(kind)
         self.objects.append(kind)
         self._dicts.append(gc.get_referents(vars(kind))[0])
-        library = _is_library(kind.__module__)
+        library = is_library(kind.__module__)
         members = [
             (name, member)
             for name, member in vars(kind).items()
@@ -251,41 +210,63 @@ class Surroundings:
     def _function(self, function: types.FunctionType) -> Any:
         code = function.__code__
         library = is_library_file(code.co_filename)
-        if code.co_filename.startswith(_OWN) and not function.__closure__:
+        if code.co_filename.startswith(OWN) and not function.__closure__:
             return Identity(code)
         if code.co_filename == torch.library.__file__:  # Its wrappers set flags on first use.
             return Identity(function)
         members: list[tuple[Any, Any]] = list(zip(code.co_freevars, function.__closure__ or ()))
-        if not library:
-            members += [("defaults", function.__defaults__), ("defaults", function.__kwdefaults__)]
-            members.append((function.__name__, vars(function)))
-        names = _names_in(code)
-        direct = names if library else _globals_in(code)
-        members.extend(self._look_up(function.__globals__, direct, names, library))
+        names = names_in(code)
+        if "F" in names or "functional" in names:
+            members.extend(self._in_library(vars(torch.nn.functional), names))
+        if library:
+            members.extend(self._in_library(function.__globals__, names))
+            return self._follow(Identity(code), members)
+        self._sequences.append(function)  # A notebook's autoreload gives it other code.
+        self.names.update(names)
+        members += [("defaults", function.__defaults__), ("defaults", function.__kwdefaults__)]
+        members.append((function.__name__, vars(function)))
+        variables, imports, keys = mentions(code)
+        members.extend(self._in_module(function.__globals__, variables, names))
+        for name in imports:
+            if (module := self._look_up(sys.modules, name)) is not MISSING and not is_library(name):
+                members.extend(self._in_module(vars(module), names, names))
+        environment: Any = os.environ
+        for key in keys:
+            members.append((key, self._look_up(environment._data, environment.encodekey(key))))
         return self._follow(Identity(code), members)
 
-    def _look_up(
-        self,
-        space: dict[str, Any],
-        names: Sequence[str],
-        attributes: Sequence[str],
-        library: bool,
-        depth: int = 0,
-    ) -> Iterator[tuple[str, Any]]:
-        """The globals that code may read, such as `SCALE` and `settings.SCALE`."""
-        if not library:
-            if id(space) not in self.global_names:
-                self.objects.append(space)
-            self.global_names.setdefault(id(space), set()).update(names)
+    def _look_up(self, space: dict[Any, Any], name: Any) -> Any:
+        member = space.get(name, MISSING)
+        self._lookups[id(space), name] = space, name, member
+        return member
+
+    def _in_library(self, space: dict[str, Any], names: Sequence[str]) -> Iterator[tuple[str, Any]]:
+        """The settings that installed code names, and the functions, which users may patch."""
         for name in names:
-            member = space.get(name, MISSING)
-            if member is MISSING or (library and not _is_data(member)):
-                continue
-            self._lookups[id(space), name] = space, name, member
+            member = space.get(name)
+            if _is_data(member):
+                yield name, self._look_up(space, name)
+            elif isinstance(member, (types.FunctionType, types.BuiltinFunctionType)):
+                self._look_up(space, name)
+                code = getattr(member, "__code__", None)
+                if code is None or is_library_file(code.co_filename):
+                    self.tokens.append((name, Identity(member)))
+                else:
+                    yield name, member
+
+    def _in_module(
+        self, space: dict[str, Any], names: Sequence[str], attributes: Sequence[str], depth: int = 0
+    ) -> Iterator[tuple[str, Any]]:
+        """The globals that the user's code may read, such as `SCALE` and `settings.SCALE`."""
+        if id(space) not in self.global_names:
+            self.objects.append(space)
+        self.global_names.setdefault(id(space), set()).update(names)
+        for name in filter(space.__contains__, names):
+            member = self._look_up(space, name)
             yield name, member
-            own_module = isinstance(member, types.ModuleType) and not _is_library(member.__name__)
+            own_module = isinstance(member, types.ModuleType) and not is_library(member.__name__)
             if own_module and depth < 3:
-                yield from self._look_up(vars(member), attributes, attributes, False, depth + 1)
+                yield from self._in_module(vars(member), attributes, attributes, depth + 1)
 
 
 def _is_data(value: Any) -> bool:
@@ -301,6 +282,10 @@ def _parts_of_callable(value: Any) -> list[tuple[str, Any]]:
         return [("method", value.__func__)]
     if isinstance(value, (jax.custom_vjp, jax.custom_jvp)):
         return [(name, getattr(value, name, None)) for name in ("fun", "fwd", "bwd", "jvp")]
+    if isinstance(value, functools._lru_cache_wrapper):
+        return [("function", value.__wrapped__)]
+    if type(value) is weakref.ref:
+        return [("referent", value())]
     if isinstance(value, property):
         return [("getter", value.fget)]
     if isinstance(value, functools.cached_property):

@@ -3,13 +3,14 @@
 import collections
 import functools
 import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 import torch
 
+from torch_bridge.errors import Untraceable
 from torch_bridge.signature import objects
 from torch_bridge.signature.objects import Identity, Value
 
@@ -30,12 +31,13 @@ class Flattener:
     types that count as tensors.
     """
 
-    __slots__ = ("_arrays", "_known", "_met", "_seen", "code", "objects", "tensors")
+    __slots__ = ("_arrays", "_known", "_met", "_seen", "code", "objects", "opaque", "tensors")
 
     def __init__(self, known: Mapping[int, int] | None = None, arrays: Any = _ARRAYS) -> None:
         self.tensors: list[Any] = []
         self.objects: list[Any] = []
         self.code: list[Any] = []  # Functions and modules, whose state is not ours to copy.
+        self.opaque: list[Any] = []  # Objects that are described by their identity alone.
         self._known = known
         self._arrays = arrays
         self._seen: dict[int, Template] = {}
@@ -60,8 +62,18 @@ class Flattener:
         if isinstance(value, np.ndarray):
             return ARRAY, Identity(value.copy())
         if isinstance(value, type) or objects.base_of(type(value)) is None:
+            self.opaque.append(value)
             return Identity(value)
         return self._object(value)
+
+    def require_transparent(self) -> None:
+        """Refuse generators, dict views and the like, whose contents no template can follow."""
+        for value in self.opaque:
+            if isinstance(value, Iterable) and not isinstance(value, (type, frozenset)):
+                raise Untraceable(
+                    f"the call takes or makes a {type(value).__name__}, whose contents are out of "
+                    "sight. Use a list, a tuple or a dict"
+                )
 
     def _tensor(self, value: Any) -> Template:
         self._met += 1
