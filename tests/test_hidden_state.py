@@ -174,3 +174,13 @@ def test_modules_that_other_tracers_made(convert):
     module = convert(mlp(), torch.ones(2, 4))
     layer = getattr(module, "0")
     follows(module, lambda: setattr(layer, "bias", nn.Parameter(torch.ones(8))))
+
+
+def test_hooks_on_other_modules_cause_no_new_trace():
+    module = mlp()
+    module.handle = module[0].register_forward_hook(lambda *_: None)
+    fast = JittableModule(module)
+    for _ in range(2):
+        fast(torch.ones(4))
+        mlp().register_forward_hook(print)
+    assert fast.stats.traces == 1

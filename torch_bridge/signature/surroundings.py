@@ -15,6 +15,7 @@ from typing import Any
 import jax
 import torch
 from torch.nn.modules import module as torch_module
+from torch.utils.hooks import RemovableHandle
 
 from torch_bridge.errors import Untraceable
 from torch_bridge.signature import objects
@@ -30,6 +31,7 @@ _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_
 _MODULE_BOOKKEEPING = frozenset(vars(torch.nn.Module())) - {
     "training", "_parameters", "_buffers", "_modules", *_HOOKS,
 }  # fmt: skip
+_STATELESS = (torch.nn.Module, RemovableHandle)  # The latter counts all hooks of the process.
 _VIEWS = {type({}.keys()), type({}.values()), type({}.items()), types.MappingProxyType}
 # Objects of these packages are tools and not state: streams, locks, loggers, compiled functions.
 _TOOLS = {
@@ -193,7 +195,7 @@ class Surroundings:
         return token, self._entries(kind, entries)
 
     def _class(self, kind: type) -> Any:
-        if kind.__module__ == "builtins" or kind is torch.nn.Module:
+        if kind.__module__ == "builtins" or kind in _STATELESS:
             return Identity(kind)
         self.objects.append(kind)
         self._dicts.append(gc.get_referents(vars(kind))[0])
