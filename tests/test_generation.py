@@ -345,3 +345,13 @@ def test_a_model_that_cannot_have_a_fixed_cache_warns():
     model = causal("gpt_neo", attention_types=[[["global", "local"], 1]], window_size=4)
     with pytest.warns(BridgeWarning, match="each length"):
         agree(JittableModule(model), model, **prompts(3, 9), max_new_tokens=3)
+
+
+def test_a_hook_that_keeps_state_runs_once_for_each_token():
+    model, seen = causal(), []
+    model.lm_head.register_forward_hook(lambda module, args, logits: seen.append(logits))
+    prompt = prompts(5)
+    tokens = JittableModule(model).generate(**prompt, max_new_tokens=3)
+    ours = seen.copy()
+    seen.clear()
+    same((tokens, ours), (model.generate(**prompt, max_new_tokens=3), seen), atol=1e-4)

@@ -63,6 +63,7 @@ class FixedCache(caches.Cache):
         self.length = self.capacity = int(own.get_seq_length())
         self._planned = 0
         self.has_run = False
+        self.prefilled: Any = None  # The prompt's outputs, while no loop has gone on from them.
         self.all_logits = False  # Whether the caller reads logits before the last position's.
         self.forgets = False  # For use_cache=False, where each call starts from nothing.
         self.stored = tuple(self._take(layer, self.length) for layer in self._layers)

@@ -53,6 +53,7 @@ def decode(model: Any, cache: FixedCache, request: Request) -> Any:
     sequences, config, streamer = request.input_ids, request.config, request.streamer
     kwargs = request.model_kwargs | {"cache": cache}
     outputs = model._prefill(sequences, config, kwargs, is_first_iteration=not config.is_assistant)
+    cache.prefilled = outputs
     kwargs = model._update_model_kwargs_for_generation(outputs, kwargs, cache.shapes.has_encoder)
     following = torch.cat([sequences, sequences.new_zeros(len(sequences), 1)], 1)
     inputs = model.prepare_inputs_for_generation(following, next_sequence_length=1, **kwargs)

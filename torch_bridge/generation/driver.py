@@ -81,6 +81,14 @@ class Driver(StandIn):
     def _valid_auto_compile_criteria(self, *args: Any, **kwargs: Any) -> bool:
         return False
 
+    def _prefill(self, input_ids: Any, config: Any, model_kwargs: Any, **options: Any) -> Any:
+        """Read the prompt once, even if the device's loop has given up after that."""
+        cache = model_kwargs.get("cache")
+        if isinstance(cache, FixedCache) and cache.prefilled is not None:
+            outputs, cache.prefilled = cache.prefilled, None
+            return outputs
+        return super()._prefill(input_ids, config, model_kwargs, **options)  # type: ignore[misc]
+
     def _sample(
         self,
         input_ids: torch.Tensor,
@@ -138,8 +146,10 @@ class Driver(StandIn):
             and has_fixed_cache_support(self)
             and holds_only_attention(contents)
         ):
+            cache = None
             for way in filter(None, (on_device, lambda cache: loop(**kwargs | {"cache": cache}))):
-                cache = FixedCache(self._run, self._path, contents, expected)
+                if cache is None or cache.prefilled is None:
+                    cache = FixedCache(self._run, self._path, contents, expected)
                 cache.forgets = forgets
                 try:
                     return _handed_back(way(cache), cache, original, input_ids.device)

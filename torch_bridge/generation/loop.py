@@ -29,7 +29,7 @@ MOST_STEPS = 32  # In one run, so that an interrupt is not kept waiting.
 
 
 class Unfit(Exception):
-    """This call cannot take the present way of decoding. It has had no effect yet."""
+    """This call cannot take the present way of decoding. It has at most read the prompt."""
 
 
 class State(NamedTuple):
