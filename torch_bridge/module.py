@@ -264,6 +264,16 @@ class JittableModule(nn.Module):
         self.write_back()
         return self._model._named_members(*args, **kwargs)
 
+    def named_modules(self, *args: Any, **kwargs: Any) -> Any:
+        """The submodules, with current weights. A parent lists its parameters through this."""
+        self.write_back()
+        return super().named_modules(*args, **kwargs)
+
+    def named_children(self) -> Any:
+        """The direct submodules, with current weights."""
+        self.write_back()
+        return super().named_children()
+
     def _apply(self, *args: Any, **kwargs: Any) -> Self:
         self.write_back()
         self._model._apply(*args, **kwargs)

@@ -284,3 +284,44 @@ def test_a_torch_optimizer_and_a_stored_view_are_refused():
         JittableModule(model).train_step(class_loss, torch.optim.SGD(model.parameters(), 0.1))
     with pytest.raises(BridgeError, match=r"view of net\.weight"):
         JittableModule(model).train_step(class_loss, optax.sgd(0.1))(*rows())
+
+
+def squares(model, x):
+    return model(x).square().mean()
+
+
+def test_the_gradient_checkpointing_of_transformers():
+    model = gpt2()
+    model.activation_checkpointing_enable()
+    follow(model.train(), next_token_loss, [tokens(), tokens()])
+
+
+def test_hyperparameters_assigned_between_steps():
+    fast, reference = pair(mlp())
+    step = fast.train_step(squares, optax.inject_hyperparams(optax.sgd)(learning_rate=1.0))
+    hyperparams, x = step.opt_state.hyperparams, torch.randn(3, 4)
+    for rate in (0.1, 0.0, 0.3):
+        hyperparams["learning_rate"] = rate
+        step(x)
+        eager_losses(reference, squares, torch.optim.SGD(reference.parameters(), rate), [(x,)])
+    same_state(fast, reference)
+    hyperparams["learning_rate"] = np.ones(2)
+    with pytest.raises(BridgeError, match="learning_rate"):
+        step(x)
+
+
+def test_a_gradient_hook_is_not_ignored():
+    fast = JittableModule(mlp())
+    step, x = fast.train_step(squares, optax.sgd(0.1)), torch.randn(3, 4)
+    step(x)
+    handle = next(fast.parameters()).register_hook(torch.zeros_like)
+    with pytest.raises(BridgeError, match=r"0\.weight has a gradient hook"):
+        step(x)
+    handle.remove()
+    step(x)
+    assert step.count == 2
+
+
+def test_a_parent_lists_the_trained_weights():
+    fast, reference, _ = follow(mlp(), squares, [(torch.randn(3, 4),)])
+    same(list(nn.Sequential(fast).parameters()), list(reference.parameters()))

@@ -1,5 +1,6 @@
 """An optax optimizer over named parameters, with its state laid out as they are."""
 
+import operator
 from collections.abc import Mapping
 from typing import Any
 
@@ -36,6 +37,10 @@ class Optimizer:
         self._owners: dict[str, str | None] = {}
         self.structs: dict[str, jax.ShapeDtypeStruct] = {}
         self._arrays: dict[str, jax.Array] = {}
+        self._handed_out: tuple[Any, dict[str, Any]] = (
+            (),
+            {},
+        )  # A tree, and its leaves as last seen.
 
     def prepare(self, params: Structs) -> None:
         """Lay the state out for these parameters, without allocating it."""
@@ -55,6 +60,7 @@ class Optimizer:
 
     def arrays(self, params: Mapping[str, jax.Array], compile: Any) -> dict[str, jax.Array]:
         """The state. What is there stays when parameters are frozen, thawed or added."""
+        self._take_edits()
         kept = {
             name: array
             for name, struct in self.structs.items()
@@ -73,6 +79,24 @@ class Optimizer:
             kept |= compile(lowered, {})(dict(params))
         self._arrays = kept
         return kept
+
+    def hand_out(self, arrays: Mapping[str, Any]) -> Any:
+        """The state as a tree whose entries the user may assign, such as `hyperparams`."""
+        self._handed_out = self.tree(arrays), {name: arrays[name] for name in self.structs}
+        return self._handed_out[0]
+
+    def _take_edits(self) -> None:
+        tree, seen = self._handed_out
+        if all(map(operator.is_, jax.tree.leaves(tree), seen.values())):
+            return
+        for path, leaf in jax.tree.leaves_with_path(tree):
+            name = jax.tree_util.keystr(path)
+            if leaf is not seen.get(name):
+                struct = self.structs.get(name)
+                if struct is None or jnp.shape(leaf) != struct.shape:
+                    raise BridgeError(f"opt_state{name} was given a shape that it does not have")
+                copy = jnp.array(leaf, struct.dtype)
+                self._arrays[name], seen[name] = jax.device_put(copy, struct.sharding), leaf
 
     def adopt(self, arrays: dict[str, jax.Array]) -> None:
         """Make these arrays the state."""

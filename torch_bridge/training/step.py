@@ -90,7 +90,7 @@ class TrainStep:
     def opt_state(self) -> Any:
         """The optimizer's state, as optax has it. The next step donates its arrays."""
         with self._locked():
-            return self._optimizer.tree(self._optimizer_state())
+            return self._optimizer.hand_out(self._optimizer_state())
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Make one step on a batch."""

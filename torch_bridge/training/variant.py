@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from torch_bridge.capture.trace import Trace
+from torch_bridge.errors import BridgeError
 from torch_bridge.functional import state
 from torch_bridge.runtime import delivery
 from torch_bridge.runtime.engine import Engine
@@ -69,6 +70,12 @@ class Variant:
             self._overlap(frame)
         self._optimizer.prepare(self.params)
         slots = {n: store.slot(frame.tensor(n)) for n in program.layouts if n >= frame.given}
+        for name, number in program.trained.items():
+            if frame.tensor(number)._backward_hooks:
+                raise BridgeError(
+                    f"{name} has a gradient hook, which a train step cannot run. Remove it, and "
+                    "put what it does into the optax optimizer"
+                )
         if not self._has_run:
             _require_agreement(frame, slots)
         executable, self._has_run = self.executable(), True
