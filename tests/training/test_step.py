@@ -293,6 +293,9 @@ def squares(model, x):
 def test_the_gradient_checkpointing_of_transformers():
     model = gpt2()
     model.activation_checkpointing_enable()
+    for layer in model.modules():
+        if isinstance(layer, nn.Dropout):
+            layer.p = 0.0
     follow(model.train(), next_token_loss, [tokens(), tokens()])
 
 
