@@ -20,6 +20,7 @@ from torch_bridge.options import Options
 from torch_bridge.runtime.compiler import Compiler
 from torch_bridge.runtime.eager import call_eagerly, located
 from torch_bridge.runtime.frame import Frame
+from torch_bridge.runtime.heap import trimmed_afterwards
 from torch_bridge.runtime.jax_mode import program_mode
 from torch_bridge.runtime.overlap import OverlapCheck
 from torch_bridge.runtime.recompiles import Key, difference
@@ -177,7 +178,8 @@ class Engine:
             self._add_variant(method, frame, key, family)
             if family.needs_layouts and _layouts(arguments):
                 return self._run(method, arguments)
-            return self._attempt(frame, family, 0, *family.variants[0])
+            with trimmed_afterwards():
+                return self._attempt(frame, family, 0, *family.variants[0])
         except (
             WrongGuess
         ) as miss:  # PyTorch and XLA rounded differently, or a host operator raised.
