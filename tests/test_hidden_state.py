@@ -20,6 +20,10 @@ from torch import nn
 
 from torch_bridge import BridgeWarning, JittableModule
 
+needs_torchscript = pytest.mark.skipif(
+    not hasattr(torch.jit, "script"), reason="this release of torch has no TorchScript"
+)
+
 
 class Settings:
     gain = 2
@@ -163,8 +167,8 @@ def test_a_function_mode_sees_the_operators():
 @pytest.mark.parametrize(
     "convert",
     [
-        lambda module, x: torch.jit.script(module),
-        lambda module, x: torch.jit.trace(module, x),
+        pytest.param(lambda module, x: torch.jit.script(module), marks=needs_torchscript),
+        pytest.param(lambda module, x: torch.jit.trace(module, x), marks=needs_torchscript),
         lambda module, x: torch.fx.symbolic_trace(module),
         lambda module, x: torch.export.export(module, (x,)).module(),
     ],

@@ -17,6 +17,7 @@ from torch_bridge.errors import Untraceable
 from torch_bridge.signature.objects import Identity, Value, is_value
 
 _C: Any = torch._C  # Its stubs lack these names.
+_SCRIPTED: Any = getattr(_C, "ScriptModule", ())  # Newer releases are removing TorchScript.
 
 
 def _shallow(value: Any) -> Any:
@@ -49,9 +50,9 @@ def hidden_state(value: Any) -> Any:
         return value.is_set()
     if isinstance(value, threading.local):
         return _shallow(vars(value))
-    if isinstance(value, _C.ScriptModule):
+    if isinstance(value, _SCRIPTED):
         members = _C._jit_debug_module_iterators(value)["named_attributes"]
-        return _shallow([pair for pair in members if not isinstance(pair[1], _C.ScriptModule)])
+        return _shallow([pair for pair in members if not isinstance(pair[1], _SCRIPTED)])
     if isinstance(value, types.GeneratorType) and value.gi_frame is not None:
         frame = value.gi_frame
         return frame.f_lasti, *map(id, frame.f_locals.values())
@@ -60,7 +61,7 @@ def hidden_state(value: Any) -> Any:
 
 def require_no_hidden_writes(value: Any) -> None:
     """Refuse TorchScript that assigns to attributes, since a capture could not undo that."""
-    if isinstance(value, _C.ScriptModule):
+    if isinstance(value, _SCRIPTED):
         graphs = (value._get_method(name).graph for name in value._method_names())
         if any(graph.findNode("prim::SetAttr") for graph in graphs):
             raise Untraceable("a TorchScript module assigns to its attributes")
