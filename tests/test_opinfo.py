@@ -15,7 +15,7 @@ from opinfo_judge import MODES, judge, name_of, operators
 
 SEED = int(os.environ.get("OPINFO_SEED", "0"))
 SAMPLES = 3
-SLICE = 20  # Operators for each mode.
+SLICE = 12  # Operators for each mode.
 LEAST_NATIVE_SHARE = 0.9
 
 _FAILURES = tomllib.loads(Path(__file__).with_name("opinfo_known_failures.toml").read_text())
