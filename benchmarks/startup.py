@@ -45,7 +45,7 @@ def _write_export(name: str, place: Path) -> np.ndarray:
 def _start(way: str, name: str, place: Path, cache: str) -> dict[str, Any]:
     """One start, which has to be the first thing that its process does."""
     exported = way.startswith("export")
-    home = "torch_bridge.export.loader" if exported else "torch_bridge.module"
+    home = "torch_bridge.drivers.export.loader" if exported else "torch_bridge.module"
     imports = timing.seconds(lambda: importlib.import_module(home))
     import torch_bridge
 

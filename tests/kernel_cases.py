@@ -10,12 +10,12 @@ import torch
 from helpers import grads, same
 
 from torch_bridge import JittableModule
-from torch_bridge.dtypes import exact_dtype
-from torch_bridge.graph import inputs_of
+from torch_bridge.ir.dtypes import exact_dtype
+from torch_bridge.ir.graph import inputs_of
 from torch_bridge.kernels import attention, matmul
-from torch_bridge.lower import Lowering
 from torch_bridge.ops import kernels
 from torch_bridge.ops.context import Target
+from torch_bridge.ops.lowering import Lowering
 from torch_bridge.passes.epilogues import fuse_epilogues
 from torch_bridge.signature.arguments import Arguments
 

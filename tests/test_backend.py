@@ -11,7 +11,7 @@ from helpers import Lambda, agree, grads, mlp, same, same_state
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from torch_bridge.runtime.program import Program
+from torch_bridge.stages.program import Program
 
 
 @pytest.fixture(autouse=True)

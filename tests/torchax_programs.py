@@ -79,14 +79,14 @@ def test_a_moved_module_has_the_entries_and_the_results_of_torchax(either_mode):
 
 
 def test_tensors_pass_in_and_out_without_a_copy(monkeypatch):
-    seen, run = [], torch_bridge.runtime.program.Program.run
+    seen, run = [], torch_bridge.stages.program.Program.run
 
     def watched(self, arrays):
         outputs, failure = run(self, arrays)
         seen.extend([*arrays, *outputs])
         return outputs, failure
 
-    monkeypatch.setattr(torch_bridge.runtime.program.Program, "run", watched)
+    monkeypatch.setattr(torch_bridge.stages.program.Program, "run", watched)
     model, x = moved(mlp()), moved(torch.randn(2, 4))
     result = JittableModule(model)(x)
     addresses = {array.unsafe_buffer_pointer() for array in seen}

@@ -22,13 +22,13 @@ from torch.utils import _python_dispatch
 
 from torch_bridge import module
 from torch_bridge.capture.trace import draw_seed
-from torch_bridge.dtypes import jax_dtype
+from torch_bridge.drivers.functional import calls, pure
 from torch_bridge.errors import BridgeError, BridgeWarning, missing_extra
-from torch_bridge.functional import calls, pure
-from torch_bridge.lower import key_from_seed
+from torch_bridge.ir.dtypes import jax_dtype
+from torch_bridge.ops.lowering import key_from_seed
 from torch_bridge.options import Options
-from torch_bridge.runtime.engine import Engine, Method
 from torch_bridge.signature.template import Builder, Flattener
+from torch_bridge.stages.engine import Engine, Method
 from torch_bridge.state.convert import host_copy
 from torch_bridge.state.store import BUFFERS, PARAMS
 

@@ -17,12 +17,12 @@ from torch import nn
 from torch_bridge.capture.trace import is_capturing
 from torch_bridge.errors import BridgeError
 from torch_bridge.options import Options
-from torch_bridge.runtime.engine import Engine, Method
-from torch_bridge.runtime.jax_mode import program_mode
-from torch_bridge.runtime.stats import Stats
-from torch_bridge.state.devices import find_device
+from torch_bridge.stages.engine import Engine, Method
 from torch_bridge.state.placement import Placement
 from torch_bridge.state.store import BUFFERS, PARAMS
+from torch_bridge.xla.devices import find_device
+from torch_bridge.xla.mode import program_mode
+from torch_bridge.xla.stats import Stats
 
 _SHARED = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
 
@@ -122,7 +122,7 @@ class JittableModule(nn.Module):
         engine = Engine(model, options, _placement(model, options))
         buckets = None
         if options.buckets is not None:
-            from torch_bridge.buckets import Buckets
+            from torch_bridge.drivers.buckets import Buckets
 
             buckets = Buckets(engine, options.buckets)
         vars(self).update(_model=model, _engine=engine, _jitted={}, _buckets=buckets)
@@ -164,7 +164,7 @@ class JittableModule(nn.Module):
         if (interop := _interop()) and interop.is_involved((params, buffers, args, kwargs)):
             state = {**params, **buffers}
             return interop.call(self._engine, method_or_name, args, kwargs, state, keep=False)
-        from torch_bridge.functional import functional_call
+        from torch_bridge.drivers.functional import functional_call
 
         return functional_call(self._engine, method_or_name, params, buffers, args, kwargs)
 
@@ -188,16 +188,16 @@ class JittableModule(nn.Module):
         """transformers' `generate`, with decoding on the device over a donated cache."""
         if "generate" in self._jitted:
             return self._jitted["generate"](*args, **kwargs)
-        from torch_bridge.generation import generate
+        from torch_bridge.drivers.generation import generate
 
         return generate(self._engine, args, kwargs, self._buckets)
 
     def train_step(self, loss_fn: Callable[..., Any], optimizer: Any, **options: Any) -> Any:
         """One program for `loss_fn(model, *batch)`, its gradients and an optax optimizer's update.
 
-        See `torch_bridge.training.TrainStep` for the options.
+        See `torch_bridge.drivers.training.TrainStep` for the options.
         """
-        from torch_bridge.training import TrainStep
+        from torch_bridge.drivers.training import TrainStep
 
         return TrainStep(self._engine, loss_fn, optimizer, **options)
 
@@ -210,7 +210,7 @@ class JittableModule(nn.Module):
         dynamic_shapes: Any = None,
     ) -> None:
         """Write the call and the weights to a folder, which `load` runs without torch."""
-        from torch_bridge.export.writer import export
+        from torch_bridge.drivers.export.writer import export
 
         export(self._engine, path, args, kwargs, platforms, dynamic_shapes)
 
@@ -346,7 +346,7 @@ def _call(engine: Any, method: str, /, *args: Any, **kwargs: Any) -> Any:
     values = (*args, *kwargs.values())
     for value in values:
         if type(value) is not torch.Tensor and hasattr(type(value), "is_sliding"):
-            from torch_bridge.generation.windows import counted_in_tensors
+            from torch_bridge.drivers.generation.windows import counted_in_tensors
 
             with counted_in_tensors(values):  # A cache of transformers.
                 return engine.call(method, args, kwargs)

@@ -7,8 +7,8 @@ import torch
 from torch.utils import _pytree as pytree
 
 import torch_bridge.ops  # noqa: F401  (registers the rules)
-from torch_bridge.capture.schemas import schema_of
-from torch_bridge.dtypes import jax_dtype
+from torch_bridge.ir.dtypes import jax_dtype
+from torch_bridge.ir.schemas import schema_of
 from torch_bridge.ops.context import Context, Target
 from torch_bridge.ops.registry import choose_rule, overloads
 

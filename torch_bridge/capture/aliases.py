@@ -13,7 +13,7 @@ import torch
 from torch import fx
 
 from torch_bridge.errors import Untraceable
-from torch_bridge.graph import Spec, strided_read, strided_write
+from torch_bridge.ir.graph import Spec, strided_read, strided_write
 
 aten = torch.ops.aten
 

@@ -18,9 +18,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from torch_bridge.capture.recorder import Recorder, alias_of
-from torch_bridge.capture.schemas import map_tensors
 from torch_bridge.errors import Untraceable
-from torch_bridge.graph import add_input, add_node, ancestors, has_condition, spec_of
+from torch_bridge.ir.graph import add_input, add_node, ancestors, has_condition, spec_of
+from torch_bridge.ir.schemas import map_tensors
 from torch_bridge.ops.branching import branch, loop
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from torch_bridge.capture.aliases import Alias, Cell
 from torch_bridge.capture.recorder import Recorder
-from torch_bridge.dtypes import exact_dtype
+from torch_bridge.ir.dtypes import exact_dtype
 from torch_bridge.signature.arguments import require_plain
 from torch_bridge.signature.surroundings import Surroundings
 

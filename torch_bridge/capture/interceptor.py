@@ -11,10 +11,10 @@ from torch.overrides import TorchFunctionMode
 
 from torch_bridge.capture import backward, control_flow, padded_encoder, whole
 from torch_bridge.capture.recorder import alias_of
-from torch_bridge.capture.schemas import map_tensors, tensors_in
 from torch_bridge.capture.tracer import Tracer
 from torch_bridge.capture.values import really
 from torch_bridge.errors import Untraceable
+from torch_bridge.ir.schemas import map_tensors, tensors_in
 
 _Tensor: Any = Tensor
 _REFUSED = {

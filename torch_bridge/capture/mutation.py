@@ -9,9 +9,9 @@ from torch import fx
 from torch_bridge.capture import aliases
 from torch_bridge.capture.aliases import Alias, Step
 from torch_bridge.capture.recorder import alias_of
-from torch_bridge.capture.schemas import functional_form, on_copies, schema_of, tensors_in
 from torch_bridge.errors import Untraceable
-from torch_bridge.graph import spec_of, strided_read
+from torch_bridge.ir.graph import spec_of, strided_read
+from torch_bridge.ir.schemas import functional_form, on_copies, schema_of, tensors_in
 from torch_bridge.ops.registry import has_rule, overloads
 
 if TYPE_CHECKING:

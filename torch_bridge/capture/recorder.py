@@ -13,10 +13,10 @@ from torch.utils._pytree import tree_leaves
 
 from torch_bridge.capture import aliases
 from torch_bridge.capture.aliases import Alias, Cell
-from torch_bridge.capture.schemas import map_tensors
 from torch_bridge.capture.values import Evaluator
 from torch_bridge.errors import Untraceable
-from torch_bridge.graph import add_input, add_node, expect, spec_of
+from torch_bridge.ir.graph import add_input, add_node, expect, spec_of
+from torch_bridge.ir.schemas import map_tensors
 from torch_bridge.signature.objects import public_attributes
 
 _ALIAS = "_torch_bridge_alias"

@@ -11,7 +11,7 @@ from torch_bridge.capture.aliases import Cell, Region, Step
 from torch_bridge.capture.recorder import alias_of
 from torch_bridge.capture.tracer import Tracer
 from torch_bridge.errors import Untraceable
-from torch_bridge.graph import Spec, region_of
+from torch_bridge.ir.graph import Spec, region_of
 
 _MOST_PATCHES = 64
 

@@ -7,7 +7,7 @@ import torch
 
 from torch_bridge.capture.values import really
 from torch_bridge.errors import Untraceable
-from torch_bridge.graph import constant, spec_of
+from torch_bridge.ir.graph import constant, spec_of
 
 if TYPE_CHECKING:
     from torch_bridge.capture.tracer import Tracer

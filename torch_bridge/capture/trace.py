@@ -21,7 +21,7 @@ from torch_bridge.capture.results import Outputs, Result, Write
 from torch_bridge.capture.tracer import Tracer
 from torch_bridge.capture.values import Evaluator, really
 from torch_bridge.errors import BridgeError, Untraceable
-from torch_bridge.graph import extract, has_condition
+from torch_bridge.ir.graph import extract, has_condition
 from torch_bridge.signature.arguments import Arguments
 from torch_bridge.signature.effects import Effect, Snapshot
 from torch_bridge.signature.objects import MISSING

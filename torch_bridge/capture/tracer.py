@@ -12,10 +12,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch_bridge.capture import control_flow, masked_writes, mutation, special
 from torch_bridge.capture.inputs import Inputs
 from torch_bridge.capture.recorder import Recorder
-from torch_bridge.capture.schemas import draws_numbers, map_tensors, schema_of, tensors_in
 from torch_bridge.capture.values import really
 from torch_bridge.errors import BridgeError, Untraceable
-from torch_bridge.graph import spec_of
+from torch_bridge.ir.graph import spec_of
+from torch_bridge.ir.schemas import draws_numbers, map_tensors, schema_of, tensors_in
 from torch_bridge.ops.registry import has_rule, own_decomposition
 
 _UNRECORDED = ("prim", "profiler")

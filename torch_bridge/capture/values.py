@@ -10,9 +10,9 @@ from torch import fx
 from torch.utils._python_dispatch import _disable_current_modes
 
 from torch_bridge.errors import Untraceable
-from torch_bridge.graph import ancestors, extract, inputs_of
-from torch_bridge.lower import Lowering, key_from_seed
+from torch_bridge.ir.graph import ancestors, extract, inputs_of
 from torch_bridge.ops.context import Target
+from torch_bridge.ops.lowering import Lowering, key_from_seed
 from torch_bridge.state.convert import host_copy, to_torch
 
 _RESHAPES = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)

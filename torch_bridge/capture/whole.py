@@ -9,10 +9,10 @@ import torch
 from torch.nn._reduction import get_enum
 
 from torch_bridge.capture.recorder import Recorder, alias_of
-from torch_bridge.capture.schemas import map_tensors, schema_of, tensors_in
 from torch_bridge.capture.whole_shapes import FROM_VALUES, RECURRENT, SHAPES
 from torch_bridge.errors import Untraceable
-from torch_bridge.graph import Spec, pullback
+from torch_bridge.ir.graph import Spec, pullback
+from torch_bridge.ir.schemas import map_tensors, schema_of, tensors_in
 from torch_bridge.ops.grouped import grouped_mm_transposed
 from torch_bridge.ops.registry import has_rule
 

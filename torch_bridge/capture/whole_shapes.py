@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torch_bridge.capture.recorder import Recorder
 from torch_bridge.capture.values import really
-from torch_bridge.graph import Spec
+from torch_bridge.ir.graph import Spec
 from torch_bridge.ops.grouped import grouped_mm_transposed
 
 aten = torch.ops.aten

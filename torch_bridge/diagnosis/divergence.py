@@ -10,8 +10,8 @@ from torch import fx
 
 from torch_bridge.capture.values import Evaluator
 from torch_bridge.diagnosis.compare import compare, named_leaves, tolerance_for
-from torch_bridge.graph import extract, inputs_of
-from torch_bridge.lower import Lowering
+from torch_bridge.ir.graph import extract, inputs_of
+from torch_bridge.ops.lowering import Lowering
 from torch_bridge.state.convert import copy_to_torch, host_copy
 
 

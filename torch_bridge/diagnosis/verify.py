@@ -16,17 +16,17 @@ from torch_bridge.diagnosis.compare import compare, named_leaves, tolerance_for
 from torch_bridge.diagnosis.divergence import first_divergence
 from torch_bridge.diagnosis.report import Report
 from torch_bridge.errors import BridgeError, BridgeWarning, Untraceable
-from torch_bridge.graph import Spec, is_random, outputs_of
-from torch_bridge.lower import Lowering, key_from_seed
+from torch_bridge.ir.graph import Spec, is_random, outputs_of
 from torch_bridge.module import JittableModule
-from torch_bridge.runtime.compiler import host_operators
-from torch_bridge.runtime.delivery import deliver
-from torch_bridge.runtime.engine import Engine
-from torch_bridge.runtime.frame import Frame
+from torch_bridge.ops.lowering import Lowering, key_from_seed
 from torch_bridge.signature.arguments import Arguments
 from torch_bridge.signature.effects import Snapshot
 from torch_bridge.signature.surroundings import Surroundings
 from torch_bridge.signature.template import Builder, Flattener
+from torch_bridge.stages.compiler import host_operators
+from torch_bridge.stages.delivery import deliver
+from torch_bridge.stages.engine import Engine
+from torch_bridge.stages.frame import Frame
 from torch_bridge.state.convert import copy_to_torch
 
 

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-from torch_bridge.capture.schemas import map_tensors, schema_of, tensors_in
 from torch_bridge.capture.tracer import Tracer
 from torch_bridge.capture.whole import _Whole
+from torch_bridge.ir.schemas import map_tensors, schema_of, tensors_in
 from torch_bridge.ops.registry import REPLACED
 
 _KEYS = torch._C.DispatchKey

@@ -14,8 +14,8 @@ import torch
 from jax import Array
 from jax.sharding import PartitionSpec
 
-from torch_bridge.dtypes import exact_dtype, torch_dtype
 from torch_bridge.errors import BridgeError
+from torch_bridge.ir.dtypes import exact_dtype, torch_dtype
 from torch_bridge.kernels.jaxprs import equations
 from torch_bridge.ops.arrays import cast, is_exact
 from torch_bridge.ops.context import Context, Target

@@ -10,10 +10,10 @@ import torch
 from jax import Array
 
 import torch_bridge.ops  # noqa: F401  (The newest rule wins, so the built-in ones come first.)
-from torch_bridge.capture.schemas import schema_of
 from torch_bridge.errors import BridgeError
 from torch_bridge.extension.composites import is_taken_apart, keep_whole
 from torch_bridge.extension.routine import call_for, width_for
+from torch_bridge.ir.schemas import schema_of
 from torch_bridge.ops.context import Context
 from torch_bridge.ops.registry import REPLACED, overloads, rule
 

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from torch_bridge.dtypes import accumulator
+from torch_bridge.ir.dtypes import accumulator
 from torch_bridge.kernels.runners import run
 from torch_bridge.kernels.sweep import Backend, Operand, Position, Sweep
 

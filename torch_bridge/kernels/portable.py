@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import Literal
 
-from torch_bridge.dtypes import accumulator
+from torch_bridge.ir.dtypes import accumulator
 from torch_bridge.kernels.jaxprs import equations, inner_jaxprs
 
 _CALLS = ("jit", "custom_jvp_call")

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from torch_bridge.dtypes import accumulator
+from torch_bridge.ir.dtypes import accumulator
 
 Position = Mapping[str, Any]  # The number of the current tile along each axis.
 Operand = tuple[Array, str]  # An array, and one letter for each of its axes.

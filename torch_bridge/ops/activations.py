@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from torch_bridge.dtypes import accumulator
+from torch_bridge.ir.dtypes import accumulator
 from torch_bridge.ops.arrays import axes, cast, is_empty, maximum, minimum, select, unreduce, widen
 from torch_bridge.ops.context import Context
 from torch_bridge.ops.registry import rule

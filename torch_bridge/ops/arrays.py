@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from torch_bridge.dtypes import accumulator, promoted
 from torch_bridge.errors import BridgeError
+from torch_bridge.ir.dtypes import accumulator, promoted
 
 Shape = Sequence[Any]  # Sizes are ints, or symbolic dimensions in an export.
 SCALARS = (bool, int, float, complex)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from jax import Array, lax
 
-from torch_bridge import graph
+from torch_bridge.ir import graph
 from torch_bridge.ops.arrays import cast, is_empty, is_exact
 from torch_bridge.ops.context import Context
 from torch_bridge.ops.registry import choose_rule, decomposition, rule

@@ -10,7 +10,7 @@ import torch
 from jax import Array, lax
 from torch import fx
 
-from torch_bridge.graph import inputs_of, outputs_of
+from torch_bridge.ir.graph import inputs_of, outputs_of
 from torch_bridge.ops.context import Condition, Context
 from torch_bridge.ops.registry import rule
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from torch_bridge.dtypes import accumulator
+from torch_bridge.ir.dtypes import accumulator
 from torch_bridge.ops.arrays import broadcast, cast, maximum, operands, unreduce, widen
 from torch_bridge.ops.context import Context
 from torch_bridge.ops.convolution import convolve, windows_of

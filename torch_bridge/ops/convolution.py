@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from torch_bridge.dtypes import accumulator
+from torch_bridge.ir.dtypes import accumulator
 from torch_bridge.ops.arrays import cast, is_empty, operands, widen
 from torch_bridge.ops.context import Context
 from torch_bridge.ops.matmul import contract, same_dtypes

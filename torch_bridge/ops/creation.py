@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from torch_bridge.dtypes import accumulator, jax_dtype, torch_dtype
+from torch_bridge.ir.dtypes import accumulator, jax_dtype, torch_dtype
 from torch_bridge.ops.arrays import broadcast, cast, divide, full, is_complex, is_exact, select
 from torch_bridge.ops.context import Context
 from torch_bridge.ops.registry import rule

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from jax import Array, lax
 
-from torch_bridge.dtypes import accumulator
+from torch_bridge.ir.dtypes import accumulator
 from torch_bridge.ops.context import Context
 from torch_bridge.ops.registry import rule
 

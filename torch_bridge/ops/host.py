@@ -12,8 +12,8 @@ import torch
 from jax import Array, lax
 from torch import fx
 
-from torch_bridge.dtypes import torch_dtype
-from torch_bridge.graph import Spec
+from torch_bridge.ir.dtypes import torch_dtype
+from torch_bridge.ir.graph import Spec
 from torch_bridge.ops.context import Context
 
 _seeding = threading.Lock()

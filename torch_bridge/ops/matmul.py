@@ -4,7 +4,7 @@ from typing import Any
 
 from jax import Array, lax
 
-from torch_bridge.dtypes import accumulator
+from torch_bridge.ir.dtypes import accumulator
 from torch_bridge.ops.arrays import cast, is_float, operands
 from torch_bridge.ops.context import Context
 from torch_bridge.ops.registry import decomposition, rule

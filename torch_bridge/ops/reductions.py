@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from torch_bridge.dtypes import accumulator
+from torch_bridge.ir.dtypes import accumulator
 from torch_bridge.ops.arrays import (
     at_least_1d,
     axes,

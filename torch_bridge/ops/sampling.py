@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from jax import Array, lax, random
 
-from torch_bridge.dtypes import accumulator, jax_dtype
+from torch_bridge.ir.dtypes import accumulator, jax_dtype
 from torch_bridge.ops.arrays import cast, full, is_complex, is_empty, is_float, select, widen
 from torch_bridge.ops.context import Context
 from torch_bridge.ops.registry import rule

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from jax import Array, lax
 
-from torch_bridge.dtypes import exact_dtype
 from torch_bridge.errors import BridgeError
+from torch_bridge.ir.dtypes import exact_dtype
 from torch_bridge.ops.arrays import (
     Shape,
     at_least_1d,

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jax.scipy import special
 
-from torch_bridge.dtypes import accumulator
+from torch_bridge.ir.dtypes import accumulator
 from torch_bridge.ops.context import Context
 from torch_bridge.ops.registry import rule
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from jax import Array, lax
 
-from torch_bridge.dtypes import accumulator
+from torch_bridge.ir.dtypes import accumulator
 from torch_bridge.ops.arrays import (
     cast,
     common,

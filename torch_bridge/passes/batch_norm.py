@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from torch_bridge.graph import pruned
+from torch_bridge.ir.graph import pruned
 from torch_bridge.passes.editing import Editor, calls, dtype, first_result, fixed_nodes, shape
 
 aten = torch.ops.aten

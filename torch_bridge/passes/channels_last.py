@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from torch_bridge.graph import Spec, pruned
+from torch_bridge.ir.graph import Spec, pruned
 from torch_bridge.ops.channels_last import group_norm, max_pool, per_channel
 from torch_bridge.ops.convolution import keeps_kernel
 from torch_bridge.ops.registry import overloads

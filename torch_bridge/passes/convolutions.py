@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import fx
 
-from torch_bridge.graph import Spec
+from torch_bridge.ir.graph import Spec
 from torch_bridge.ops.channels_last import convolution, patches, sum_of_taps
 from torch_bridge.ops.linear import linear
 from torch_bridge.ops.windows import per_axis

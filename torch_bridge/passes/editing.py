@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from torch_bridge.capture.schemas import schema_of
-from torch_bridge.graph import Spec, add_node
+from torch_bridge.ir.graph import Spec, add_node
+from torch_bridge.ir.schemas import schema_of
 from torch_bridge.ops.registry import REPLACED, overloads
 
 aten = torch.ops.aten

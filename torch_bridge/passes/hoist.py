@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from torch_bridge.graph import (
+from torch_bridge.ir.graph import (
     Spec,
     extract,
     fingerprint,

@@ -8,7 +8,7 @@ import torch
 from torch import fx
 
 from torch_bridge.capture.backward import COTANGENT, Backward
-from torch_bridge.graph import (
+from torch_bridge.ir.graph import (
     Spec,
     add_node,
     ancestors,

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import fx
 
-from torch_bridge.graph import Spec, pruned
+from torch_bridge.ir.graph import Spec, pruned
 from torch_bridge.ops.context import Target
 from torch_bridge.passes.batch_norm import fold_batch_norm
 from torch_bridge.passes.channels_last import channels_last

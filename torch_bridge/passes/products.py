@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from torch_bridge.graph import Spec, pruned
+from torch_bridge.ir.graph import Spec, pruned
 from torch_bridge.ops.linear import linear
 from torch_bridge.passes.editing import Editor, calls, dtype, fixed_nodes, shape, size
 

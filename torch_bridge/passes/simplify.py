@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from torch_bridge.graph import describe, pruned
+from torch_bridge.ir.graph import describe, pruned
 from torch_bridge.passes.editing import calls, shape
 
 aten = torch.ops.aten

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from torch_bridge.graph import Spec
+from torch_bridge.ir.graph import Spec
 from torch_bridge.passes.editing import Editor, calls, first_result, is_pointwise, shape, size
 
 aten = torch.ops.aten

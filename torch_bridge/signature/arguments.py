@@ -8,8 +8,8 @@ from torch.autograd import forward_ad
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 
-from torch_bridge.dtypes import torch_dtype
 from torch_bridge.errors import Untraceable
+from torch_bridge.ir.dtypes import torch_dtype
 from torch_bridge.ops.registry import revision
 from torch_bridge.signature.objects import public_attributes
 from torch_bridge.signature.template import Builder, Flattener, Template, leaves

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from jax._src.lib import _jax
 
-from torch_bridge.dtypes import exact_dtype, torch_dtype
+from torch_bridge.ir.dtypes import exact_dtype, torch_dtype
 
 CPU = torch.device("cpu")
 # NumPy has no dtype of its own for the narrow floats, so they travel as integers.

@@ -8,8 +8,8 @@ import jax
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from torch_bridge.dtypes import exact_dtype
 from torch_bridge.errors import BridgeError
+from torch_bridge.ir.dtypes import exact_dtype
 from torch_bridge.signature.surroundings import memory_of
 from torch_bridge.state.placement import Placement
 from torch_bridge.state.slot import Slot

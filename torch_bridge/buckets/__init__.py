@@ -1,5 +1,0 @@
-"""Pads varying axes up to a few sizes, so that a few programs serve all shapes."""
-
-from torch_bridge.buckets.caller import Buckets
-
-__all__ = ["Buckets"]

@@ -1,0 +1,1 @@
+"""The ways to run a model. Each is a thin user of `stages`."""

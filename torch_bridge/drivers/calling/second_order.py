@@ -1,0 +1,80 @@
+"""`create_graph=True`: the backward pass as a compiled call of its own, with its own backward.
+
+That call runs the model's forward again, and takes the gradient inside.
+"""
+
+import weakref
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+
+from torch_bridge.capture.trace import Trace, is_capturing
+from torch_bridge.errors import BridgeError
+from torch_bridge.ir.graph import is_random
+from torch_bridge.signature.arguments import modes
+from torch_bridge.signature.template import KNOWN, Flattener, leaves
+from torch_bridge.stages.frame import Frame
+from torch_bridge.stages.scan import Scan
+
+_functions: weakref.WeakKeyDictionary[Scan, Callable[..., Any]] = weakref.WeakKeyDictionary()
+
+
+def _refusal(reason: str) -> BridgeError:
+    return BridgeError(
+        f"create_graph=True has to repeat the call, but {reason}. Call the original module here"
+    )
+
+
+def _obstacle(frame: Frame, trace: Trace, modes_then: Any) -> str | None:
+    if trace.writes or trace.effects:
+        return "it changes state"
+    if is_random(trace.graph):
+        return "it draws random numbers"
+    if modes() != modes_then or not frame.scan.is_current():
+        return "the model or autocast has changed since"
+    known = any(type(leaf) is tuple and leaf[0] == KNOWN for _, leaf in leaves(trace.template))
+    if known or any(tensor.requires_grad for tensor in trace.strays):
+        return "it shares objects or tensors with code outside the model"
+    return None
+
+
+def _pullback(state: Sequence[torch.Tensor]) -> Callable[..., Any]:
+    def pullback(model: Any, method: Any, call: Any, cotangents: Any, wanted: Any) -> Any:
+        if not is_capturing():  # On real tensors, a gradient would run on into the arguments' past.
+            raise _refusal("its backward pass cannot be compiled for a second derivative")
+        given, returned = Flattener(), Flattener(arrays=torch.Tensor)
+        given.describe(call)
+        inputs = [*given.tensors, *state]
+        args, kwargs = call
+        if callable(method):
+            returned.describe(method(model, *args, **kwargs))
+        else:
+            function = model if method == "forward" else getattr(model, method)
+            returned.describe(function(*args, **kwargs))
+        return torch.autograd.grad(
+            [returned.tensors[number] for number in cotangents],
+            [inputs[number] for number in wanted],
+            list(cotangents.values()),
+            create_graph=True,
+            allow_unused=True,
+        )
+
+    return pullback
+
+
+def gradients(
+    frame: Frame, trace: Trace, modes_then: Any, given: dict[int, torch.Tensor],
+    wanted: Sequence[int], retained: Collection[int],
+) -> dict[int, Any]:  # fmt: skip
+    """The gradients of inputs by number, from those of outputs by position, with a history."""
+    if retained:
+        raise _refusal("one of its results retains its gradient")
+    if reason := _obstacle(frame, trace, modes_then):
+        raise _refusal(reason)
+    engine, method = frame.caller
+    numbers = {result.position: number for number, result in enumerate(trace.results)}
+    cotangents = {numbers[position]: tensor for position, tensor in given.items()}
+    call = frame.arguments.rebuild(frame.arguments.tensors)[:2]
+    pullback = _functions.setdefault(frame.scan, _pullback(frame.scan.tensors))
+    return dict(zip(wanted, engine.call(pullback, (method, call, cotangents, wanted), {})))

@@ -1,0 +1,246 @@
+"""Runs an export. Nothing here imports torch."""
+
+import functools
+import os
+import threading
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import safetensors
+
+from torch_bridge.drivers.export import binding
+from torch_bridge.drivers.export.folder import as_path, read_manifest, verified
+from torch_bridge.drivers.export.structure import build
+from torch_bridge.errors import BridgeError, BridgeIndexError
+from torch_bridge.stages.xla_options import default_options
+from torch_bridge.xla.devices import find_device
+from torch_bridge.xla.disk_cache import compile_or_load
+from torch_bridge.xla.mode import program_mode
+from torch_bridge.xla.stats import Stats
+
+KEY = "rng"
+_MOST_EXECUTABLES = 256
+# What a manifest with a missing or a mistyped entry makes the code that follows it raise.
+_MALFORMED = (LookupError, TypeError, ValueError, AttributeError, safetensors.SafetensorError)
+
+
+def load(
+    path: str | os.PathLike[str],
+    *,
+    device: Any = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+) -> "LoadedModule":
+    """Load what `JittableModule.export` wrote, as a callable over JAX or NumPy arrays.
+
+    Args:
+        path: The export's folder.
+        device: A JAX device, or a name such as "cpu" or "cuda:1". Defaults to JAX's default.
+        cache_dir: A folder for compiled programs. Defaults to $TORCH_BRIDGE_CACHE_DIR.
+    """
+    folder, device = as_path(path), find_device(device)
+    try:
+        manifest = read_manifest(folder)
+        if _platform(device) not in manifest["platforms"]:
+            raise BridgeError(
+                f"the export at {folder} is for the platforms {manifest['platforms']}, not for "
+                f"{_platform(device)!r}. Pass a device= of one of them, or export for this one too"
+            )
+        with program_mode():
+            programs = [
+                _deserialize(verified(folder, manifest, program["file"]), manifest)
+                for program in manifest["programs"]
+            ]
+            state = _read_state(verified(folder, manifest, manifest["weights"]), manifest, device)
+        return LoadedModule(manifest, programs, state, device, cache_dir)
+    except OSError as error:
+        raise BridgeError(f"the export at {folder} cannot be read: {error}") from error
+    except _MALFORMED as error:
+        raise BridgeError(
+            f"the manifest of the export at {folder} is damaged: {error!r}"
+        ) from error
+
+
+def _platform(device: Any) -> str:
+    if device.platform != "gpu":
+        return device.platform
+    return "rocm" if "rocm" in device.client.platform_version.lower() else "cuda"
+
+
+def _deserialize(file: Any, manifest: dict[str, Any]) -> jax.export.Exported:
+    serialized = bytearray(file.read_bytes())
+    try:
+        return jax.export.deserialize(serialized)
+    except Exception as error:
+        raise BridgeError(
+            f"jax {jax.__version__} cannot read {file}, which jax {manifest['versions']['jax']} "
+            f"wrote ({error}). Upgrade jax, or export again"
+        ) from error
+
+
+def _read_state(file: Any, manifest: dict[str, Any], device: Any) -> dict[str, jax.Array]:
+    state = {}
+    written = {write for program in manifest["programs"] for write in program["writes"]}
+    with safetensors.safe_open(file, "numpy") as stored:
+        for number, name in enumerate(manifest["state"]):
+            values = stored.get_tensor(name)
+            if name in manifest["packed"]:
+                values = values.view(jnp.dtype(manifest["packed"][name]))[..., 0]
+            array = jax.device_put(values, device)
+            # An array that still lies in NumPy's memory could not be donated.
+            state[name] = jnp.copy(array) if number in written else array
+    return state
+
+
+class LoadedModule:
+    """An export with its state. Call it as the model was called; a random one takes `rng=key` too.
+
+    It compiles once for each set of shapes, which `stats` counts.
+    """
+
+    def __init__(
+        self,
+        manifest: dict[str, Any],
+        programs: Sequence[jax.export.Exported],
+        state: dict[str, jax.Array],
+        device: Any,
+        cache_dir: Any,
+    ) -> None:
+        self.stats = Stats()
+        self._manifest, self._programs, self._state = manifest, programs, state
+        self._sharding = jax.sharding.SingleDeviceSharding(device)
+        self._cache_dir, self._options = cache_dir, default_options(_platform(device))
+        self._key_is_an_argument = any(a["name"] == KEY for a in manifest["arguments"])
+        self._executables: dict[Any, Any] = {}
+        self._lock = threading.Lock()
+
+    @property
+    def params(self) -> dict[str, jax.Array]:
+        """The parameters under the module's names, a tied one under its first."""
+        return self._of_kind("param")
+
+    @property
+    def buffers(self) -> dict[str, jax.Array]:
+        """The present buffers. One that a call changes is donated, and so deleted, by it."""
+        return self._of_kind("buffer")
+
+    def _of_kind(self, kind: str) -> dict[str, jax.Array]:
+        kinds = self._manifest["state"]
+        with self._lock:
+            return {name: array for name, array in self._state.items() if kinds[name] == kind}
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        manifest = self._manifest
+        key = None if self._key_is_an_argument else kwargs.pop(KEY, None)
+        wide = jax.enable_x64.value
+        with jax.enable_x64():
+            inputs = binding.bind(manifest, args, kwargs)
+            sizes = binding.sizes_of(manifest, inputs)
+            number = binding.choose_program(manifest, sizes)
+            program = manifest["programs"][number]
+            if program["random"]:
+                inputs.append(_seed(key))
+            if any(isinstance(array, jax.core.Tracer) for array in inputs):
+                outputs = self._trace(number, inputs, wide)
+            else:
+                with program_mode():
+                    outputs = self._run(number, inputs, tuple(sizes.values()))
+        return build(program["result"], outputs, sizes)
+
+    def _names(self, program: dict[str, Any]) -> list[str]:
+        names = list(self._state)
+        return [names[number] for number in (*program["writes"], *program["reads"])]
+
+    def _run(self, number: int, inputs: list[Any], sizes: tuple[int, ...]) -> Sequence[Any]:
+        program = self._manifest["programs"][number]
+        names, written = self._names(program), len(program["writes"])
+        inputs = [
+            jax.device_put(array, self._sharding)
+            if isinstance(array, jax.Array) and array.sharding != self._sharding
+            else array
+            for array in inputs
+        ]
+        with self._lock:
+            arrays = [*(self._state[name] for name in names), *inputs]
+            donated = set(map(id, arrays[:written]))
+            if donated.intersection(map(id, inputs)):
+                arrays[len(names) :] = map(jnp.copy, inputs)
+            outputs = self._executable(number, sizes, arrays)(*arrays)
+            self._state.update(zip(names[:written], outputs))
+        if program["conditions"]:
+            _raise_failure(program["conditions"], outputs[-1])
+        elif outputs:  # Inputs may be in the caller's memory, which is theirs again after this.
+            outputs[-1].block_until_ready()
+        return outputs[written:]
+
+    def _executable(self, number: int, sizes: tuple[int, ...], arrays: list[Any]) -> Any:
+        executable = self._executables.pop(sizes, None)
+        if executable is None:
+            donated = range(len(self._manifest["programs"][number]["writes"]))
+            call = jax.jit(
+                self._programs[number].call, donate_argnums=donated, out_shardings=self._sharding
+            )
+            structs = (
+                jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=self._sharding) for a in arrays
+            )
+            lowered = call.lower(*structs)
+            executable = compile_or_load(lowered, self._options, self._cache_dir, self.stats)
+        self._executables[sizes] = executable
+        if len(self._executables) > _MOST_EXECUTABLES:
+            del self._executables[next(iter(self._executables))]
+        return executable
+
+    def _trace(self, number: int, inputs: list[Any], wide: bool) -> Sequence[Any]:
+        """A call inside the caller's `jax.jit`, whose results have the widths of its mode."""
+        program = self._manifest["programs"][number]
+        if program["writes"]:
+            raise BridgeError(
+                "this export changes its state, which it cannot do inside jax.jit or another "
+                "transformation. Call it outside: it is compiled already"
+            )
+        state = (self._state[name] for name in self._names(program))
+        call = jax.custom_jvp(jax.custom_batching.sequential_vmap(self._programs[number].call))
+        call.defjvp(_refuse_derivative)
+        outputs = call(*state, *inputs)
+        with jax.enable_x64(wide):
+            dtypes = [jax.dtypes.canonicalize_dtype(output.dtype) for output in outputs]
+        outputs = [output.astype(dtype) for output, dtype in zip(outputs, dtypes)]
+        if program["conditions"]:
+            check = functools.partial(_raise_failure, program["conditions"])
+            jax.debug.callback(check, outputs[-1])
+        return outputs
+
+
+def _refuse_derivative(primals: Any, tangents: Any) -> NoReturn:
+    raise BridgeError("an export holds no derivatives. To differentiate the model, use to_jax")
+
+
+def _seed(key: Any) -> Any:
+    if isinstance(key, jax.Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
+        key = jax.random.key_data(key)
+    if getattr(key, "dtype", None) != np.uint32 or key.shape not in ((2,), (4,)):
+        raise BridgeError(
+            f"the exported model draws random numbers, so each call needs one key: pass {KEY}="
+            "jax.random.key(seed). For a model without dropout, call eval() before exporting"
+        )
+    if key.shape == (2,):
+        return key
+    return jax.random.bits(jax.random.wrap_key_data(key, impl="rbg"), (2,), np.uint32)
+
+
+def _raise_failure(conditions: Sequence[dict[str, str]], status: Any) -> None:
+    failed, observed = np.asarray(status).tolist()
+    if failed < 0:
+        return
+    condition = conditions[int(failed)]
+    if condition["kind"] == "guard":
+        raise BridgeError(
+            f"the code at {condition['where']} depends on the value of a tensor. The export holds "
+            "only the path that its example took, and this call needs another. Use torch.where or "
+            "torch.cond there, and export again"
+        )
+    shown = int(observed) if observed.is_integer() else observed
+    error = BridgeIndexError if condition["kind"] == "index" else BridgeError
+    raise error(f"{condition['message'].replace('{}', str(shown))}, at {condition['where']}")

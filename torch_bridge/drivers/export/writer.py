@@ -1,0 +1,137 @@
+"""Writes an export: checks the request, makes the programs, and only then touches the disk."""
+
+import functools
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import safetensors
+import torch
+from torch.utils._pytree import tree_map_only
+
+from torch_bridge.drivers.export.coverage import Gap, cover
+from torch_bridge.drivers.export.describe import describe_arguments
+from torch_bridge.drivers.export.dimensions import Shapes
+from torch_bridge.drivers.export.folder import as_path, drafting, require_writable
+from torch_bridge.drivers.export.loader import KEY
+from torch_bridge.drivers.export.programs import ExportedProgram, Exporter
+from torch_bridge.drivers.export.structure import arrays_in
+from torch_bridge.drivers.export.weights import Weights
+from torch_bridge.errors import BridgeError
+from torch_bridge.ir.dtypes import exact_dtype
+from torch_bridge.signature.arguments import Arguments
+from torch_bridge.stages.engine import Engine
+from torch_bridge.xla.mode import program_mode
+
+PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
+
+
+def export(
+    engine: Engine,
+    path: str | os.PathLike[str],
+    args: Any,
+    kwargs: Mapping[str, Any] | None,
+    platforms: Sequence[str],
+    dynamic_shapes: Any,
+) -> None:
+    """Write the model's call on arguments like these to a folder. See `JittableModule.export`."""
+    folder, platforms = as_path(path), _checked_platforms(platforms)
+    args, kwargs = _checked_example(args, kwargs)
+    if isinstance(dynamic_shapes, (torch.export.ShapesCollection, torch.export.AdditionalInputs)):
+        dynamic_shapes = dynamic_shapes.dynamic_shapes(engine.model, args, kwargs)
+    # One tensor in two places, as in `labels=input_ids`, is two inputs of the export.
+    arguments = Arguments(*tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs)))
+    if arguments.traced:
+        raise BridgeError("export needs example arrays, and cannot run inside jax.jit")
+    described = describe_arguments(arguments, engine.model.forward)
+    shapes = Shapes([shape for shape, _, _ in arguments.specs], described, dynamic_shapes)
+    require_writable(folder)
+    with engine.lock, program_mode(), torch.no_grad(), warnings.catch_warnings():
+        # fx cannot generate code for a graph with symbolic arguments, and we never ask it to.
+        warnings.filterwarnings("ignore", "Raw Sym")
+        frame, _ = engine.frame("forward", arguments)
+        programs, gaps = cover(shapes, Exporter(engine, frame, shapes, platforms))
+        _check_together(programs, described)
+        entries = {
+            "versions": {"jax": jax.__version__, "torch": torch.__version__},
+            "platforms": platforms,
+            "arguments": described,
+            "inputs": _inputs(arguments, described, shapes),
+            "dimensions": {n: {"min": d.min, "max": d.max} for n, d in shapes.dimensions.items()},
+        }
+        try:
+            _write(folder, entries, programs, gaps, Weights(engine.store))
+        except (OSError, safetensors.SafetensorError) as error:
+            raise BridgeError(f"the export cannot be written to {folder}: {error}") from error
+
+
+def _checked_platforms(platforms: Any) -> list[str]:
+    several = isinstance(platforms, (tuple, list, set, frozenset))
+    names = ["cuda" if name == "gpu" else name for name in (platforms if several else [platforms])]
+    if not names or not all(name in PLATFORMS for name in names):
+        raise BridgeError(f"platforms={platforms!r} has to name one or more of {PLATFORMS}")
+    return list(dict.fromkeys(names))
+
+
+def _checked_example(args: Any, kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if args is None or hasattr(args, "shape"):
+        args = () if args is None else (args,)
+    if not isinstance(args, (tuple, list)) or not isinstance(kwargs, (Mapping, type(None))):
+        raise BridgeError(
+            "export takes the positional arguments as a tuple in args, and the keyword arguments "
+            f"as a dict in kwargs, not a {type(args).__name__} and a {type(kwargs).__name__}"
+        )
+    return tuple(args), dict(kwargs or {})
+
+
+def _check_together(programs: list[ExportedProgram], described: list[Any]) -> None:
+    if any(p.random for p in programs) and any(a["name"] == KEY for a in described):
+        raise BridgeError(f"a random export takes its key as {KEY}=. Rename that argument")
+    used = {id(tensor) for program in programs for tensor in (*program.writes, *program.reads)}
+    if any(id(tensor) in used for program in programs for tensor in program.dropped):
+        raise BridgeError(
+            "the model assigns a tensor to an attribute at some sizes and reads it at others. "
+            "Register it as a buffer, so that the export keeps it as state"
+        )
+
+
+def _inputs(arguments: Arguments, described: list[Any], shapes: Shapes) -> list[dict[str, Any]]:
+    names = dict(pair for entry in described for pair in arrays_in(entry["value"], entry["name"]))
+    return [
+        {"name": names[number], "dtype": exact_dtype(dtype).name, "shape": shapes.axes[number]}
+        for number, (_, dtype, _) in enumerate(arguments.specs)
+    ]
+
+
+def _write(
+    folder: Path,
+    entries: dict[str, Any],
+    programs: list[ExportedProgram],
+    gaps: list[Gap],
+    weights: Weights,
+) -> None:
+    with drafting(folder) as draft:
+        listed = [
+            {
+                "file": draft.add(
+                    f"program{number}", ".jax", functools.partial(_put, program.serialized)
+                ),
+                "guards": program.guards,
+                "writes": [weights.number(tensor) for tensor in program.writes],
+                "reads": [weights.number(tensor) for tensor in program.reads],
+                "random": program.random,
+                "result": program.result,
+                "conditions": program.conditions,
+            }
+            for number, program in enumerate(programs)
+        ]
+        entries = entries | {"programs": listed, "gaps": [gap._asdict() for gap in gaps]}
+        entries["weights"] = draft.add("weights", ".safetensors", weights.save)
+        draft.commit(entries | weights.entries())
+
+
+def _put(data: bytes, file: Path) -> None:
+    file.write_bytes(data)

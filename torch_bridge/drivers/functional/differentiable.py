@@ -1,0 +1,208 @@
+"""A trace as a JAX function whose gradient is the backward pass that PyTorch runs for it."""
+
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import torch
+from jax.custom_derivatives import SymbolicZero
+from jax.sharding import NamedSharding, PartitionSpec
+from torch import fx
+
+from torch_bridge.capture.backward import COTANGENT
+from torch_bridge.capture.trace import Trace
+from torch_bridge.errors import BridgeError
+from torch_bridge.ir.graph import inputs_of, outputs_of
+from torch_bridge.ops.context import Condition
+from torch_bridge.ops.lowering import Lowering
+from torch_bridge.passes import partition
+from torch_bridge.passes.pipeline import optimize
+from torch_bridge.stages.compiler import Compiler
+
+Arrays = dict[int, jax.Array]  # By the number of the input.
+
+
+@jax.tree_util.register_static
+class _Pass:
+    """The trace that one pattern of differentiated inputs got, cut for its backward pass."""
+
+    def __init__(self, trace: Trace, sources: Mapping[int, int], inputs: Collection[int]) -> None:
+        assert trace.backward is not None
+        if trace.backward.error is not None:
+            raise trace.backward.error
+        self.trace, self.backward = trace, trace.backward
+        self.sources, self.inputs = sources, inputs
+        self.kept = partition.residuals(self.backward, ())  # Arrays keep their old values.
+
+
+class Differentiable:
+    """`(arrays, key) -> results and written values`, under any JAX transformation.
+
+    `recapture(numbers)` traces the call again with these inputs requiring a gradient. It also
+    gives the number of each leaf's input, since tied tensors are several leaves and one input.
+    """
+
+    def __init__(
+        self,
+        trace: Trace,
+        compiler: Compiler,
+        recapture: Callable[[Collection[int]], tuple[Trace, Mapping[int, int]]],
+    ) -> None:
+        self._trace, self._compiler, self._recapture = trace, compiler, recapture
+        self._target = compiler.target()
+        self._conditions: list[Condition] = []  # Of every graph lowered so far.
+        self.sources = [node.meta["source"] for node in inputs_of(trace.graph)]
+
+        def model(arrays: Arrays, key: Any) -> Any:
+            outputs, status = self._run(trace.graph, arrays, key)
+            return [outputs[position] for position in _positions(trace)], status
+
+        function = jax.custom_vjp(model)
+        function.defvjp(self._forward, self._backward, symbolic_zeros=True)
+        self._function = jax.jit(function)
+
+    def __call__(self, arrays: Arrays, key: Any) -> dict[int, jax.Array]:
+        """The trace's results and written values, by their positions among its outputs."""
+        # A gradient has to vary over the same axes of a shard_map as its input does.
+        axes = _varying(jax.tree.leaves((arrays, key)))
+        arrays = {n: _vary(x, axes) if _is_inexact(x) else x for n, x in arrays.items()}
+        outputs, status = _with_automatic_axes(self._function, arrays, key)
+        if self._conditions:
+            status = jax.lax.stop_gradient(status)
+            if isinstance(status, jax.core.Tracer):
+                jax.lax.cond(
+                    status[0] < 0, lambda: None, lambda: jax.debug.callback(self._report, status)
+                )
+            else:
+                self._report(status)
+        return dict(zip(_positions(self._trace), outputs))
+
+    def _report(self, status: Any) -> None:
+        failed, observed = status.tolist()
+        if failed >= 0:
+            raise self._conditions[int(failed)].failure(observed)
+
+    def _run(self, graph: fx.Graph, arrays: Mapping[Any, Any], key: Any) -> tuple[list[Any], Any]:
+        self._compiler.admit(graph)
+        graph = optimize(graph, self._target, (), self._compiler.options.precision)
+        lowering = Lowering(self._target, key)
+        try:
+            inputs = [arrays[node.meta["source"]] for node in inputs_of(graph)]
+        except KeyError:
+            raise _differs() from None
+        outputs = lowering.run(graph, *inputs)
+        status = lowering.status()
+        if status is None:
+            return outputs, jnp.array([-1.0, 0.0])
+        first = len(self._conditions)
+        self._conditions += [condition for condition, _, _ in lowering.conditions]
+        return outputs, jnp.where(status[0] < 0, status, status + jnp.array([first, 0.0]))
+
+    def _forward(self, primals: Mapping[int, Any], key: Any) -> Any:
+        arrays = _only_once({number: primal.value for number, primal in primals.items()})
+        key = key and key.value
+        wanted = [n for n, primal in primals.items() if primal.perturbed and _is_inexact(arrays[n])]
+        trace, sources = self._recapture(wanted)
+        if _specs(trace) != _specs(self._trace):
+            raise _differs()
+        cut = None if trace.backward is None else _Pass(trace, sources, wanted)
+        graph = trace.graph if cut is None else partition.forward_graph(cut.backward, cut.kept)
+        outputs, status = self._run(graph, arrays, key)
+        residuals = outputs[len(outputs_of(trace.graph)) :]
+        results = [outputs[position] for position in _positions(trace)]
+        return (results, status), (cut, residuals, arrays, key)
+
+    def _backward(self, saved: Any, cotangents: Any) -> tuple[dict[int, Any], None]:
+        cut, residuals, arrays, key = saved
+        gradients: dict[int, Any] = dict.fromkeys(arrays)
+        if cut is None:
+            return gradients, None
+        history = {write.position: write.with_history for write in cut.trace.writes}
+        given = {
+            # For complex numbers, PyTorch's gradient is the conjugate of JAX's.
+            history.get(position, position): jnp.conj(cotangent)
+            for position, cotangent in zip(_positions(cut.trace), cotangents[0])
+            if history.get(position, position) in cut.backward.outputs
+            and not isinstance(cotangent, SymbolicZero)
+        }
+        if not given:
+            return gradients, None
+        leaves = [n for n in cut.backward.inputs if cut.sources.get(n, n) in cut.inputs]
+        graph, numbers = partition.backward_graph(cut.backward, cut.kept, given.keys(), leaves)
+        values = {(partition.RESIDUAL, n): array for n, array in enumerate(residuals)}
+        values |= {(COTANGENT, position): array for position, array in given.items()}
+        outputs, _ = self._run(graph, arrays | values, key)
+        for leaf, gradient in zip(numbers, outputs):
+            number = cut.sources.get(leaf, leaf)
+            gradient = jnp.conj(gradient).astype(arrays[number].dtype)
+            gradient = _vary(gradient, _varying([arrays[number]]))
+            earlier = gradients[number]
+            gradients[number] = gradient if earlier is None else earlier + gradient
+        return gradients, None
+
+
+@jax.custom_jvp
+def _only_once(arrays: Arrays) -> Arrays:
+    """JAX would differentiate the backward pass by its own rules, which know nothing of detach."""
+    return arrays
+
+
+@_only_once.defjvp
+def _twice(primals: Any, tangents: Any) -> Any:
+    raise BridgeError(
+        "JAX can differentiate a PyTorch model only once. Take the inner gradient in the model's "
+        "own code, with torch.autograd.grad(..., create_graph=True), and the outer one in JAX"
+    )
+
+
+def _differs() -> BridgeError:
+    return BridgeError(
+        "the model reads or returns other tensors in grad mode than under torch.no_grad(), so JAX "
+        "cannot differentiate it. Make its inputs and outputs the same in both"
+    )
+
+
+def _positions(trace: Trace) -> list[int]:
+    writes = sorted(trace.writes, key=lambda write: write.source)
+    return [result.position for result in trace.results] + [write.position for write in writes]
+
+
+def _specs(trace: Trace) -> list[tuple[Any, torch.dtype]]:
+    outputs = outputs_of(trace.graph)
+    return [outputs[position].meta["spec"] for position in _positions(trace)]
+
+
+def _is_inexact(array: Any) -> bool:
+    return bool(jnp.issubdtype(array.dtype, jnp.inexact))
+
+
+def _varying(arrays: list[Any]) -> frozenset[Any]:
+    return frozenset().union(*(jax.typeof(array).manual_axis_type.varying for array in arrays))
+
+
+def _vary(array: Any, axes: frozenset[Any]) -> Any:
+    missing = axes and axes - _varying([array])
+    return jax.lax.pcast(array, tuple(missing), to="varying") if missing else array
+
+
+def _with_automatic_axes(function: Any, arrays: Arrays, key: Any) -> Any:
+    """Rules do not state layouts, so on explicit mesh axes XLA chooses them inside the call.
+
+    A result is split like the first argument if their first axes agree, and is otherwise whole.
+    """
+    kinds = [jax.typeof(arrays[number]) for number in sorted(arrays)]
+    mesh = next((k.sharding.mesh for k in kinds if k.sharding.mesh.explicit_axes), None)
+    if mesh is None:
+        return function(arrays, key)
+    batch = kinds[0]
+
+    def layout(result: Any) -> NamedSharding:
+        like_batch = result.shape[:1] == batch.shape[:1]
+        return NamedSharding(mesh, PartitionSpec(*batch.sharding.spec[:1] if like_batch else ()))
+
+    with jax.sharding.use_abstract_mesh(mesh):
+        whole = jax.sharding.auto_axes(function, out_sharding=NamedSharding(mesh, PartitionSpec()))
+        results, _ = jax.eval_shape(whole, arrays, key)
+        layouts = [layout(result) for result in results], NamedSharding(mesh, PartitionSpec())
+        return jax.sharding.auto_axes(function, out_sharding=layouts)(arrays, key)

@@ -1,0 +1,202 @@
+"""One call of a module on arrays that may be tracers. Nothing of the module changes."""
+
+import dataclasses
+import warnings
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import torch
+
+from torch_bridge.capture.inputs import Form
+from torch_bridge.capture.trace import ModelError, Request, Trace, capture
+from torch_bridge.drivers.calling.eager import located
+from torch_bridge.drivers.functional import state
+from torch_bridge.drivers.functional.differentiable import Differentiable
+from torch_bridge.drivers.functional.pytrees import register_classes
+from torch_bridge.errors import BridgeError, BridgeWarning
+from torch_bridge.ir.dtypes import torch_dtype
+from torch_bridge.ir.graph import is_random, outputs_of
+from torch_bridge.signature import objects
+from torch_bridge.signature.arguments import Arguments
+from torch_bridge.signature.effects import ATTRIBUTE, Effect
+from torch_bridge.signature.template import TENSOR
+from torch_bridge.stages.delivery import deliver_arrays
+from torch_bridge.stages.engine import MOST_KEYS, Engine, Method
+from torch_bridge.stages.frame import Frame
+
+# What JAX's 32-bit mode makes of PyTorch's indices, and NumPy of its floats.
+CUSTOMARY = {torch.int32: torch.int64, torch.float64: torch.float32}
+
+
+def call(
+    engine: Engine,
+    method: Method,
+    given: list[tuple[torch.Tensor, Any]],
+    args: Any,
+    kwargs: Any,
+    rng: Any = None,
+) -> tuple[Any, dict[int, jax.Array]]:
+    """Call with arrays in the place of some of the module's tensors.
+
+    Returns the output, and the new values of the tensors that the call changes, by their ids.
+    """
+    arguments = Arguments(tuple(args), kwargs)
+    arrays = {n: state.to_array(x, "an argument") for n, x in enumerate(arguments.tensors)}
+    with engine.lock, torch.no_grad():
+        frame, key = engine.frame(method, arguments)
+        sources = state.sources(frame)
+        for tensor, array in given:
+            arrays[sources[id(tensor)]] = state.to_array(array, "an entry of the state")
+        dtypes = {number: torch_dtype(array.dtype) for number, array in arrays.items()}
+        known, full_key = engine.pure_calls, (key, tuple(dtypes.items()))
+        variant = known.pop(full_key, None) or _Variant(engine, method, frame, dtypes)
+        known[full_key] = variant
+        if len(known) > MOST_KEYS:
+            del known[next(iter(known))]
+        variant.method, frame.strays = method, variant.trace.strays
+        for number in variant.function.sources:
+            if number not in arrays:
+                arrays[number] = state.current(engine.store, frame.tensor(number))
+    return variant.run(frame, arrays, rng)
+
+
+def as_key(rng: Any) -> jax.Array | None:
+    """One typed key from `jax.random.key` or `jax.random.PRNGKey`; None for anything else."""
+    if not isinstance(rng, jax.Array):
+        return None
+    if rng.dtype == jnp.uint32 and rng.shape == (2,):
+        return jax.random.wrap_key_data(rng, impl="threefry2x32")
+    return rng if jnp.issubdtype(rng.dtype, jax.dtypes.prng_key) and not rng.shape else None
+
+
+class _Variant:
+    """What the calls with one key share."""
+
+    def __init__(
+        self, engine: Engine, method: Method, frame: Frame, dtypes: Mapping[int, torch.dtype]
+    ) -> None:
+        self._engine, self.method, self._dtypes = engine, method, dict(dtypes)
+        self._state = frame.scan.state
+        blanks = [jax.ShapeDtypeStruct(x.shape, bool) for x in frame.arguments.tensors]
+        args, kwargs, _ = frame.arguments.rebuild(blanks)
+        self._arguments = Arguments(tuple(args), kwargs)
+        self._autocast = torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")
+        self.trace = trace = self._first_capture(frame)
+        frame.strays = trace.strays
+        self._random = is_random(trace.graph)
+        self.function = Differentiable(trace, engine.compiler, self._recapture)
+        replaced = [number for number in dtypes if number >= frame.given]
+        state.refuse_stale_views(frame, self.function.sources, replaced)
+        self._written = {w.source: w.position for w in trace.writes if w.source >= frame.given}
+        self._changes = dict(self._written)
+        count = len(frame.arguments.objects)
+        for effect in trace.effects:
+            if effect.number >= count:
+                self._keep(frame, effect, frame.scan.surroundings.objects[effect.number - count])
+        self._delivered = dataclasses.replace(
+            trace, effects=[effect for effect in trace.effects if effect.number < count]
+        )
+        given = [*frame.arguments.positional, *dict(frame.arguments.keywords).values()]
+        for template in (trace.template, *given, *(e.value for e in self._delivered.effects)):
+            register_classes(template)
+
+    def _first_capture(self, frame: Frame) -> Trace:
+        try:
+            return self._capture(frame, ())
+        except Exception:
+            given = {n: dtype for n, dtype in self._dtypes.items() if n < frame.given}
+            if CUSTOMARY.keys().isdisjoint(given.values()):
+                raise
+            self._dtypes |= {n: CUSTOMARY.get(dtype, dtype) for n, dtype in given.items()}
+        return self._capture(frame, ())
+
+    def _capture(self, frame: Frame, wanted: Collection[int]) -> Trace:
+        engine, sources = self._engine, state.sources(frame)
+        device = frame.scan.device
+        arguments = [
+            Form(tuple(shape), self._dtypes[number], number in wanted, device=device)
+            for number, (shape, _, _) in enumerate(frame.arguments.specs)
+        ]
+        forms = {}
+        for number, tensor in enumerate(frame.scan.tensors, frame.given):
+            source = sources[id(tensor)]
+            if source in self._dtypes:
+                # Floats are as the caller has cast them. Integers are narrow only for JAX's sake.
+                inexact = tensor.is_floating_point() or tensor.is_complex()
+                is_leaf = source == number or isinstance(tensor, torch.nn.Parameter)
+                forms[id(tensor)] = Form.of(tensor)._replace(
+                    dtype=self._dtypes[source] if inexact else tensor.dtype,
+                    requires_grad=is_leaf and source in wanted,
+                )
+        function, surroundings = engine.function(self.method), frame.scan.surroundings
+        engine.stats.traces += 1
+        try:
+            return capture(
+                Request(function, frame.arguments, arguments, surroundings, engine.model, forms)
+            )
+        except ModelError as failure:
+            raise located(failure.__cause__ or failure, failure) from failure.__cause__
+
+    def _recapture(self, wanted: Collection[int]) -> tuple[Trace, dict[int, int]]:
+        enabled, dtype = self._autocast
+        with self._engine.lock, torch.enable_grad(), torch.autocast("cpu", dtype, enabled):
+            frame, _ = self._engine.frame(self.method, self._arguments)
+            if frame.scan.state.tokens != self._state.tokens:
+                raise BridgeError(
+                    "the model has changed, in its mode or an attribute, since JAX traced the call "
+                    "that it now differentiates. Leave the model as it is until JAX has finished, "
+                    "and make a new jax.jit function after a change"
+                )
+            sources = state.sources(frame)
+            leaves = enumerate(frame.scan.tensors, frame.given)
+            return self._capture(frame, wanted), {n: sources[id(t)] for n, t in leaves}
+
+    def _keep(self, frame: Frame, effect: Effect, target: Any) -> None:
+        """`self.mean = new` changes the state as `self.mean.copy_(new)` does."""
+        members: Any = (objects.attributes if effect.kind == ATTRIBUTE else objects.items)(target)
+        old = members.get(effect.key) if isinstance(members, dict) else None
+        if type(effect.value) is tuple and effect.value[0] == TENSOR:
+            result = self.trace.results[effect.value[1]]
+            source = state.sources(frame).get(id(old), -1)
+            if source not in self.function.sources and source not in self._dtypes:
+                return  # Nothing reads it, as with a weight that a hook computes for each call.
+            if outputs_of(self.trace.graph)[result.position].meta["spec"].shape == old.shape:  # type: ignore[union-attr]
+                self._changes[source] = result.position
+                return
+        elif type(effect.value) is not tuple and getattr(effect.value, "value", ...) is old:
+            return
+        what = "the contents of a container" if effect.key is None else repr(effect.key)
+        warnings.warn(
+            f"the model changes {what} when it is called, which a pure function cannot do: every "
+            "call sees the old value. Keep changing state in a buffer of fixed shape",
+            BridgeWarning,
+            stacklevel=2,
+        )
+
+    def run(self, frame: Frame, arrays: dict[int, Any], rng: Any) -> tuple[Any, dict[int, Any]]:
+        key = as_key(rng)
+        if rng is not None and key is None:
+            raise BridgeError(f"rng= takes one key, as jax.random.key(0) gives it, not {rng!r}")
+        if self._random and key is None:
+            where = next(n.meta["where"] for n in self.trace.graph.nodes if "stream" in n.meta)
+            raise BridgeError(
+                f"the model draws random numbers at {where} and has no key. Pass "
+                "rng=jax.random.key(...) to functional_call or to the function from to_jax, or "
+                "turn dropout off with model.eval()"
+            )
+        # State that is written in place, such as running statistics, carries no gradient.
+        still = jax.lax.stop_gradient
+        read = {
+            n: still(arrays[n]) if n in self._written else arrays[n] for n in self.function.sources
+        }
+        outputs = self.function(read, key if self._random else None)
+        changed = {
+            source: still(outputs[position]) if source in self._written else outputs[position]
+            for source, position in self._changes.items()
+        }
+        sources = state.sources(frame) if changed else {}
+        sources |= {id(frame.tensor(source)): source for source in changed}
+        new = {tensor: changed[source] for tensor, source in sources.items() if source in changed}
+        return deliver_arrays(frame, self._delivered, outputs), new  # type: ignore[arg-type]

@@ -1,0 +1,70 @@
+"""Runs a model's `generate` on a stand-in for the model."""
+
+import sys
+import types
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+
+from torch_bridge.drivers.generation.stand_in import Run
+from torch_bridge.drivers.generation.transfer import converted
+from torch_bridge.errors import BridgeError
+from torch_bridge.stages.engine import Engine
+from torch_bridge.state.convert import copy_to_torch
+from torch_bridge.xla.mode import program_mode
+
+
+def generate(
+    engine: Engine, args: tuple[Any, ...], kwargs: dict[str, Any], buckets: Any = None
+) -> Any:
+    """What `model.generate(*args, **kwargs)` returns, in the kind of arrays that it is given."""
+    model = engine.model
+    method = getattr(model, "generate", None)
+    if not callable(method):
+        raise BridgeError(
+            f"{type(model).__name__} has no generate method. Wrap a model with a language-model "
+            "head, such as one from AutoModelForCausalLM or AutoModelForSeq2SeqLM"
+        )
+    if not any(parameter.is_meta for parameter in model.parameters()):
+        with engine.lock, program_mode():  # Code around the forward may read the weights.
+            engine.store.write_back()
+    run = Run(engine, (buckets or engine).call, _drivers(model))
+    if isinstance(method, types.MethodType) and method.__self__ is model:
+        method = types.MethodType(method.__func__, run.stand_in(""))
+    else:
+        method = run.stand_in("").generate
+
+    given = [*args, *kwargs.values()]
+    from_jax = any(isinstance(value, (jax.Array, np.ndarray)) for value in given)
+    from_jax &= not any(isinstance(value, torch.Tensor) for value in given)
+    result = method(*map(_as_tensor, args), **{k: _as_tensor(v) for k, v in kwargs.items()})
+    if not run.calls:
+        run.slow_path(
+            f"{type(model).__name__}.generate did not call the model, so it ran in eager PyTorch. "
+            "Compile the parts that it calls, by wrapping each in a JittableModule",
+        )
+    if not from_jax:
+        return result
+    placement = engine.store.placement
+    with program_mode():
+        return converted(
+            result, torch.Tensor, lambda t: placement.own(t, placement.argument_sharding(t.shape))
+        )
+
+
+def _as_tensor(value: Any) -> Any:
+    if not isinstance(value, (jax.Array, np.ndarray)):
+        return value
+    tensor = copy_to_torch(value)
+    return tensor.long() if tensor.dtype == torch.int32 else tensor
+
+
+def _drivers(model: torch.nn.Module) -> dict[str, type]:
+    """The transformers models in a module: itself, or those that an adapter library wraps."""
+    if "transformers" not in sys.modules:
+        return {}
+    from torch_bridge.drivers.generation.driver import Driver, GenerationMixin
+
+    return {path: Driver for path, m in model.named_modules() if isinstance(m, GenerationMixin)}

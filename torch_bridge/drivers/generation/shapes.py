@@ -1,0 +1,123 @@
+"""What generation may assume of a transformers model, and how it pads that model's inputs."""
+
+import inspect
+from typing import Any, NamedTuple
+
+import torch
+
+from torch_bridge.drivers.buckets.sizes import bucket, padded
+
+SHORTEST_PROMPT = 32
+SMALLEST_CACHE = 128
+_SHORT_DECODER_PROMPT = 8  # A start token and a few task tokens: the same from call to call.
+
+
+class Names(NamedTuple):
+    """The names of the decoder's inputs."""
+
+    tokens: str
+    mask: str
+    positions: str
+
+
+def has_fixed_cache_support(model: Any) -> bool:
+    """Whether the model builds its masks in a way that allows for unused room in its cache."""
+    flags = ("_can_compile_fullgraph", "_supports_attention_backend")
+    return any(getattr(model, flag, False) for flag in flags)
+
+
+def wants_details(inputs: dict[str, Any]) -> bool:
+    """Whether the outputs will have more than logits for each position."""
+    return any(value is True and name.startswith("output_") for name, value in inputs.items())
+
+
+class Shapes:
+    """The conventions and limits of one model."""
+
+    def __init__(self, model: Any) -> None:
+        self.has_encoder = model.config.is_encoder_decoder
+        prefix = "decoder_" if self.has_encoder else ""
+        self.names = Names(*(prefix + n for n in ("input_ids", "attention_mask", "position_ids")))
+        self._takes_mask = self.names.mask in inspect.signature(model.forward).parameters
+        self._encodes_text = self.has_encoder and model.main_input_name == "input_ids"
+        config = model.config.get_text_config(decoder=True)
+        rope = getattr(config, "rope_parameters", None) or {}
+        stretches = isinstance(rope, dict) and rope.get("rope_type") in (
+            "dynamic",
+            "linear",
+            "yarn",
+        )
+        limits = (
+            getattr(config, n, None) for n in ("max_target_positions", "max_position_embeddings")
+        )
+        limit = next((n for n in limits if isinstance(n, int) and n > 0), None)
+        self.positions: int | None = None if stretches else limit
+        self._per_token = {self.names.tokens: 1, self.names.positions: -1}
+        if not self.has_encoder:
+            self._per_token |= {"inputs_embeds": 1, "token_type_ids": -1}
+
+    def size(self, needed: int, smallest: int, wanted: int = 0) -> int:
+        """A bucket for `wanted` positions, at least `needed`, within the model's if possible."""
+        size = bucket(max(needed, wanted), smallest)
+        return min(size, self.positions) if self.positions and needed <= self.positions else size
+
+    def tokens(self, inputs: dict[str, Any]) -> torch.Tensor:
+        """The new tokens or their embeddings."""
+        tokens = inputs.get(self.names.tokens)
+        return inputs["inputs_embeds"] if tokens is None else tokens
+
+    def is_text_only(self, inputs: dict[str, Any]) -> bool:
+        """Whether we know what each of the inputs means for each token."""
+        known = {*self._per_token, self.names.mask, "attention_mask", "encoder_outputs", "cache"}
+        plain = (bool, int, float, str, type(None))
+        return all(name in known or isinstance(value, plain) for name, value in inputs.items())
+
+    def padded_length(self, inputs: dict[str, Any], length: int) -> int:
+        """How many tokens to run in the place of those that follow `length` cached ones."""
+        count = self.tokens(inputs).shape[1]
+        short = count <= (_SHORT_DECODER_PROMPT if self.has_encoder and not length else 1)
+        if short or not self._takes_mask or wants_details(inputs) or not self.is_text_only(inputs):
+            return count
+        size = bucket(count, SHORTEST_PROMPT)
+        return size if self.positions is None else max(count, min(size, self.positions - length))
+
+    def pad(self, inputs: dict[str, Any], length: int, size: int, capacity: int) -> dict[str, Any]:
+        """Inputs for `size` tokens and a cache of `capacity`.
+
+        Padding goes on the right, where no real token sees it and later tokens overwrite it.
+        """
+        tokens, inputs = self.tokens(inputs), dict(inputs)
+        for name, axis in self._per_token.items():
+            if inputs.get(name) is not None and size != tokens.shape[1]:
+                inputs[name] = padded(inputs[name], axis, size, None)
+        if self._takes_mask:
+            _extend_mask(inputs, self.names.mask, tokens, length + tokens.shape[1], capacity)
+        encoded: Any = inputs.get("encoder_outputs")
+        plain = isinstance(encoded, dict) and list(encoded) == ["last_hidden_state"]
+        if self._encodes_text and plain and not wants_details(inputs):
+            states = encoded["last_hidden_state"]
+            width = bucket(states.shape[1], SMALLEST_CACHE)
+            _extend_mask(inputs, "attention_mask", states, states.shape[1], width)
+            inputs["encoder_outputs"] = type(encoded)(last_hidden_state=padded(states, 1, width, 0))
+        return dict(sorted(inputs.items()))
+
+    def pad_for_encoder(self, inputs: dict[str, Any]) -> dict[str, Any] | None:
+        """The encoder's inputs at a bucket's length, or None if they are not plain text."""
+        tensors = {name for name, value in inputs.items() if isinstance(value, torch.Tensor)}
+        if tensors - {"attention_mask"} != {"input_ids"} or wants_details(inputs):
+            return None
+        tokens, inputs = inputs["input_ids"], dict(inputs)
+        size = self.size(tokens.shape[1], SHORTEST_PROMPT)
+        _extend_mask(inputs, "attention_mask", tokens, tokens.shape[1], size)
+        return dict(sorted((inputs | {"input_ids": padded(tokens, 1, size, None)}).items()))
+
+
+def _extend_mask(inputs: dict[str, Any], name: str, like: Any, length: int, size: int) -> None:
+    mask = inputs.get(name)
+    if mask is None:
+        mask = torch.ones(len(like), length, dtype=torch.long, device=like.device)
+    if mask.shape != (len(like), length):
+        raise ValueError(
+            f"{name} has the shape {tuple(mask.shape)}, where the tokens have {(len(like), length)}"
+        )
+    inputs[name] = padded(mask, 1, size, 0)

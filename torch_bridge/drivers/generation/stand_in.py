@@ -1,0 +1,93 @@
+"""Objects that are a module in every way, except that calling them runs a program.
+
+A stand-in shares its module's `__dict__` and has a subclass of its class. So `generate` runs its
+own code, and reads and sets the module's attributes, while the module itself is not patched.
+"""
+
+import dataclasses
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from torch_bridge.errors import BridgeError, BridgeWarning
+from torch_bridge.stages.engine import Engine
+
+
+@dataclasses.dataclass
+class Run:
+    """One call of `generate`."""
+
+    engine: Engine
+    forward: Callable[..., Any]  # Like `engine.call`, for the root; it may pad to buckets.
+    drivers: dict[str, type]  # The classes of the stand-ins for transformers models, by path.
+    calls: int = 0
+
+    def call(self, method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Make a compiled call."""
+        self.calls += 1
+        return (self.forward if method == "forward" else self.engine.call)(method, args, kwargs)
+
+    def call_module(self, path: str, /, *args: Any, **kwargs: Any) -> Any:
+        """Make a compiled call of the submodule at a path."""
+        if not path:
+            return self.call("forward", args, kwargs)
+        return self.call(_submodule, (path, "__call__", *args), kwargs)
+
+    def slow_path(self, message: str) -> None:
+        """Warn, or with strict=True refuse."""
+        if self.engine.options.strict:
+            raise BridgeError(f"{message}. strict=True forbids that")
+        warnings.warn(message, BridgeWarning, stacklevel=2)
+
+    def stand_in(self, path: str) -> Any:
+        """The stand-in for the submodule at a path."""
+        module = self.engine.model.get_submodule(path)
+        kind: Any = type(module)
+        twin: Any = object.__new__(_subclass(self.drivers.get(path, Plain), kind))
+        for name, value in (("__dict__", vars(module)), ("_run", self), ("_path", path)):
+            object.__setattr__(twin, name, value)
+        return twin
+
+
+def _submodule(model: nn.Module, path: str, method: str, /, *args: Any, **kwargs: Any) -> Any:
+    return getattr(model.get_submodule(path), method)(*args, **kwargs)
+
+
+@functools.cache
+def _subclass(behaviour: type, kind: type) -> type:
+    members = {"__slots__": ("_run", "_path"), "__module__": kind.__module__}
+    return type(kind)(kind.__name__, (behaviour, kind), members)  # type: ignore[misc]
+
+
+class StandIn:
+    """Compiles calls, and leads to stand-ins for the transformers models among its children."""
+
+    _run: Run
+    _path: str
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._run.call_module(self._path, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        path = f"{self._path}.{name}".removeprefix(".")
+        if any(f"{inner}.".startswith(f"{path}.") for inner in self._run.drivers):
+            return self._run.stand_in(path)
+        return super().__getattr__(name)  # type: ignore[misc]
+
+
+class Plain(StandIn):
+    """For a module with a hand-written `generate`, which may call `forward` by name."""
+
+    @property
+    def forward(self) -> Callable[..., Any]:
+        """The module's forward, compiled."""
+        run, path = self._run, self._path
+
+        @functools.wraps(run.engine.model.get_submodule(path).forward)
+        def compiled(*args: Any, **kwargs: Any) -> Any:
+            return run.call(_submodule, (path, "forward", *args), kwargs)
+
+        return compiled

@@ -1,5 +1,0 @@
-"""`generate`: the model's own code, around compiled programs."""
-
-from torch_bridge.generation.entry import generate
-
-__all__ = ["generate"]

@@ -1,0 +1,140 @@
+"""Walks a graph and calls the rules. Traced metadata decides each result's dtype, here alone."""
+
+import contextlib
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import torch
+from torch import fx
+
+from torch_bridge.errors import BridgeError, Untraceable
+from torch_bridge.ir.dtypes import jax_dtype
+from torch_bridge.ir.graph import Spec, inputs_of
+from torch_bridge.ops.context import Condition, Context, Target
+from torch_bridge.ops.host import run_on_host
+from torch_bridge.ops.registry import choose_rule
+
+
+@dataclasses.dataclass
+class Lowering:
+    """One evaluation of a graph in JAX. It collects the conditions that the rules report.
+
+    `key` is needed if the graph is random. `dimension` turns a symbolic size of torch into JAX's.
+    """
+
+    target: Target
+    key: Any = None
+    dimension: Callable[[Any], Any] | None = None
+    conditions: list[tuple[Condition, Any, Any]] = dataclasses.field(default_factory=list)
+
+    def run(self, graph: fx.Graph, *inputs: Any) -> list[Any]:
+        """The graph's results for arrays in the order of its placeholders."""
+        values = {
+            node: _cast(value, self._struct(node.meta["spec"]))
+            for node, value in zip(inputs_of(graph), inputs, strict=True)
+        }
+
+        def look_up(argument: Any) -> Any:
+            if isinstance(argument, fx.Node):
+                return values[argument]
+            if isinstance(argument, (list, tuple)):
+                return [look_up(item) for item in argument]
+            if isinstance(argument, dict):
+                return {name: look_up(item) for name, item in argument.items()}
+            symbolic = isinstance(argument, (torch.SymInt, torch.SymFloat, torch.SymBool))
+            return self.dimension(argument) if symbolic and self.dimension else argument
+
+        for node in graph.nodes:
+            if node.op == "output":
+                return look_up(node.args[0])
+            if node.target is operator.getitem:
+                values[node] = values[node.args[0]][node.args[1]]
+            elif node.op == "call_function":
+                values[node] = self._call(node, look_up(node.args), look_up(node.kwargs))
+        raise AssertionError("the graph has no output node")
+
+    def status(self) -> jax.Array | None:
+        """[-1, 0] if all conditions hold, else the first that does not and the value it saw."""
+        if not self.conditions:
+            return None
+        status = jnp.array([-1, 0], dtype=float)
+        for number, (_, ok, value) in reversed(list(enumerate(self.conditions))):
+            failed = jnp.stack([jnp.asarray(number, float), jnp.real(value).astype(float)])
+            status = jnp.where(ok, status, failed)
+        return status
+
+    def _struct(self, spec: Any) -> Any:
+        if not isinstance(spec, Spec):
+            return spec and [self._struct(item) for item in spec]
+        if self.dimension is None:
+            return _struct(spec.shape, jax_dtype(spec.dtype))
+        shape = [size if isinstance(size, int) else self.dimension(size) for size in spec.shape]
+        return jax.ShapeDtypeStruct(shape, jax_dtype(spec.dtype))
+
+    def _call(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
+        meta = node.meta
+        out = self._struct(meta["spec"])
+        where, reported = meta.get("where", ""), len(self.conditions)
+        key = functools.partial(self._key, meta.get("stream"))
+        ctx = Context(self.target, out, where, self.conditions, key, self.run)
+        scope = meta.get("scope")
+        try:
+            with jax.named_scope(scope) if scope else contextlib.nullcontext():
+                if meta.get("host"):
+                    result = run_on_host(ctx, node, args, kwargs)
+                else:
+                    result = choose_rule(node.target, ctx, args, kwargs)(ctx, *args, **kwargs)
+                if meta.get("guess") and len(self.conditions) == reported:
+                    raise ValueError("its shape depends on values, but it set no guard")
+                return _cast(self._restate(result, out, where) if self.dimension else result, out)
+        except BridgeError:
+            raise
+        except Exception as error:
+            raise Untraceable(f"the rule for {node.target} failed at {where}: {error}") from error
+
+    def _restate(self, value: Any, out: Any, where: str) -> Any:
+        """Give symbolic sizes PyTorch's form: JAX cannot see that n // 2 // 2 is n // 4."""
+        if not isinstance(out, jax.ShapeDtypeStruct):
+            return out and [self._restate(*pair, where) for pair in zip(value, out, strict=True)]
+        if not isinstance(value, jax.Array) or value.ndim != out.ndim or value.shape == out.shape:
+            return value
+        gaps = [wanted - size for size, wanted in zip(value.shape, out.shape)]
+        if any(isinstance(gap, int) and gap for gap in gaps):
+            return value
+        fault = Condition("a rule's result has another shape than PyTorch's", where, BridgeError)
+        self.conditions.append((fault, jnp.all(jnp.array([*map(jnp.asarray, gaps)]) == 0), 0))
+        return jax.lax.pad(value, jnp.zeros((), value.dtype), [(0, gap, 0) for gap in gaps])
+
+    def _key(self, stream: int | None) -> jax.Array:
+        if stream is None or self.key is None:
+            raise ValueError("it draws random numbers and has no key")
+        return jax.random.fold_in(self.key, stream)
+
+
+@functools.lru_cache(maxsize=4096)
+def _struct(shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def _cast(value: Any, out: Any) -> Any:
+    if not isinstance(out, jax.ShapeDtypeStruct):
+        return out and [_cast(*pair) for pair in zip(value, out, strict=True)]
+    if not isinstance(value, jax.Array):
+        value = jnp.asarray(value, out.dtype)
+    if value.shape != out.shape:
+        raise ValueError(f"it gave the shape {value.shape} where PyTorch gives {out.shape}")
+    if value.dtype == out.dtype and not value.weak_type:
+        return value
+    if jnp.iscomplexobj(value) and out.dtype.kind not in "cb":
+        value = value.real
+    return jax.lax.convert_element_type(value, out.dtype)
+
+
+def key_from_seed(seed: Any) -> jax.Array:
+    """The key of a call, from two uint32 words."""
+    return jax.random.wrap_key_data(seed, impl="threefry2x32")

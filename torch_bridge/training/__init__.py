@@ -1,5 +1,0 @@
-"""Forward pass, backward pass and optimizer as one program over donated state."""
-
-from torch_bridge.training.step import TrainStep
-
-__all__ = ["TrainStep"]

@@ -1,0 +1,1 @@
+"""What needs JAX alone: devices, statuses, executables and their disk cache."""
