@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
+from torch_bridge.compat import torch_private
 from torch_bridge.errors import BridgeError
 from torch_bridge.module import JittableModule
 
@@ -36,7 +37,7 @@ def compile_graph(
             "torch_bridge.JittableModule takes all of them"
         )
     fast = JittableModule(CompiledRegion(graph), **options)
-    switches = graph.graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled)
+    switches = graph.graph.find_nodes(op="call_function", target=torch_private.set_grad_enabled)
 
     def run(*inputs: Any) -> Any:
         outputs = fast.forward(*inputs)

@@ -18,10 +18,10 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 from torch import nn, overrides
-from torch.utils import _python_dispatch
 
 from torch_bridge import module
 from torch_bridge.capture.trace import draw_seed
+from torch_bridge.compat import torch_private
 from torch_bridge.drivers.functional import calls, pure
 from torch_bridge.errors import BridgeError, BridgeWarning, missing_extra
 from torch_bridge.ir.dtypes import jax_dtype
@@ -39,7 +39,7 @@ def import_torchax() -> ModuleType:
     """Import and return torchax, also on a torch that has dropped operators that it names."""
     if "torchax" not in sys.modules and importlib.util.find_spec("torchax") is None:
         raise missing_extra("torch_bridge.interop.import_torchax", "torchax", "torchax")
-    with _lenient(torch._ops._OpNamespace), _lenient(torch._ops.OpOverloadPacket):
+    with _lenient(torch_private.Namespace), _lenient(torch_private.Packet):
         import torchax
 
         torchax.default_env()  # It loads the tables.
@@ -79,7 +79,7 @@ def _is_torchax(value: Any) -> bool:
 
 def is_involved(nest: Any) -> bool:
     """Whether torchax is enabled, or a nest of arguments holds one of its tensors."""
-    if any(map(_is_torchax, _python_dispatch._get_current_dispatch_mode_stack())):
+    if any(map(_is_torchax, torch_private.dispatch_modes())):
         return True
     flat = Flattener()
     flat.describe(nest)
@@ -99,16 +99,17 @@ def _names_jax(device: Any) -> bool:
 def _suspended() -> Iterator[None]:
     """Takes torchax's modes off PyTorch's two stacks, and leaves any others in their order."""
     with contextlib.ExitStack() as undo:
-        for owner, modes in (
-            (overrides, overrides._get_current_function_mode_stack()),
-            (_python_dispatch, _python_dispatch._get_current_dispatch_mode_stack()),
+        api = torch_private
+        for push, pop, modes in (
+            (api.push_function_mode, api.pop_function_mode, api.function_modes()),
+            (api.push_dispatch_mode, api.pop_dispatch_mode, api.dispatch_modes()),
         ):
             for _ in modes:
-                undo.callback(owner._push_mode, owner._pop_mode())
+                undo.callback(push, pop())
             for mode in modes:
                 if not (_is_torchax(mode) or _names_jax(getattr(mode, "device", None))):
-                    owner._push_mode(mode)
-                    undo.callback(owner._pop_mode)
+                    push(mode)
+                    undo.callback(pop)
         yield
 
 
@@ -167,7 +168,11 @@ def _places(model: nn.Module) -> list[_Place]:
     return [
         _Place(f"{path}.{key}" if path else key, holder, key, tensor)
         for path, owner in model.named_modules(remove_duplicate=False)
-        for holder in (owner._parameters, owner._buffers, vars(owner))
+        for holder in (
+            torch_private.parameters_of(owner),
+            torch_private.buffers_of(owner),
+            vars(owner),
+        )
         for key, tensor in holder.items()
         if isinstance(tensor, torch.Tensor)
     ]
@@ -203,7 +208,9 @@ def _on_state(model: nn.Module, /, *args: Any, _call: Any, **kwargs: Any) -> Any
                 result = (model if method == "forward" else getattr(model, method))(*args, **kwargs)
         for name, holder, key, _ in places:
             if name in state and holder.get(key) is not state[name]:
-                unwritten = holder.get(key) is widened.get(name) and not holder[key]._version
+                unwritten = holder.get(key) is widened.get(name) and not torch_private.version(
+                    holder[key]
+                )
                 state[name] = state[name] if unwritten else holder[key]
         return result
     finally:

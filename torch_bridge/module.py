@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 from torch_bridge.capture.trace import is_capturing
+from torch_bridge.compat import torch_private
 from torch_bridge.errors import BridgeError
 from torch_bridge.options import Options
 from torch_bridge.stages.engine import Engine, Method
@@ -23,8 +24,6 @@ from torch_bridge.state.store import BUFFERS, PARAMS
 from torch_bridge.xla.devices import find_device
 from torch_bridge.xla.mode import program_mode
 from torch_bridge.xla.stats import Stats
-
-_SHARED = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
 
 
 class Buffers(dict[str, Any]):
@@ -116,8 +115,8 @@ class JittableModule(nn.Module):
             model = model._model
         nn.Module.__init__(self)
         # One set of children and tensors, so that names and state dicts are the original's.
-        owner = vars(model).get("_actual_script_module", model)  # From torch.jit.trace.
-        vars(self).update({name: vars(owner)[name] for name in _SHARED})
+        owner = vars(model).get(torch_private.TRACED_MODULE, model)
+        vars(self).update({name: vars(owner)[name] for name in torch_private.TABLES})
         del vars(self)["training"]
         engine = Engine(model, options, _placement(model, options))
         buckets = None

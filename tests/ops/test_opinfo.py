@@ -1,6 +1,6 @@
 """PyTorch's own operator database as a test suite.
 
-The default tests run a seeded slice. `pytest -m sweep tests/ops/test_opinfo.py` runs every operator in
+The default tests run a seeded slice. `pytest -m sweep -k opinfo` runs every operator in
 every mode, and reports the share that needed no fallback. OPINFO_SEED draws other samples.
 """
 

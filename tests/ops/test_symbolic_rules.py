@@ -8,9 +8,9 @@ from torch.utils import _pytree as pytree
 
 import torch_bridge.ops  # noqa: F401  (registers the rules)
 from torch_bridge.ir.dtypes import jax_dtype
-from torch_bridge.ir.schemas import schema_of
+from torch_bridge.ir.schemas import overloads, schema_of
 from torch_bridge.ops.context import Context, Target
-from torch_bridge.ops.registry import choose_rule, overloads
+from torch_bridge.ops.registry import choose_rule
 
 # The arguments, from a size n, floats x of shape (n, 4), and indices i of shape (n,) below 2.
 CALLS = {

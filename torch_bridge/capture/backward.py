@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.autograd.graph import _engine_run_backward
 
 from torch_bridge.capture.tracer import Tracer
+from torch_bridge.compat import torch_private
 from torch_bridge.errors import Untraceable
 
 COTANGENT = "cotangent"
@@ -37,7 +37,7 @@ def _leaves_under(roots: list[Any], first: int) -> list[Any]:
         node = pending.pop()
         if hasattr(node, "variable"):
             leaves.append(node)
-        elif node._sequence_nr() < first:
+        elif torch_private.node_number(node)() < first:
             raise Untraceable("an autograd.Function takes a tensor computed before the call")
         following = {edge for edge, _ in node.next_functions if edge is not None} - seen
         seen |= following
@@ -65,12 +65,12 @@ def record(
         if gradient is not None and recorder.node(gradient).op != "placeholder":
             totals[position] = recorder.node(gradient)
 
-    with torch._C.DisableTorchFunction():
+    with torch_private.no_function_modes():
         hooks += [t.register_hook(functools.partial(note_total, p)) for p, t in outputs.items()]
     try:
-        with torch.autograd.set_multithreading_enabled(False), torch._C._DisableAutocast():
+        with torch.autograd.set_multithreading_enabled(False), torch_private.no_autocast():
             # The public entry would hide the interceptor from recomputed, checkpointed code.
-            _engine_run_backward(
+            torch_private.run_backward(
                 tuple(outputs.values()), tuple(cotangents), False, False, (),
                 allow_unreachable=True, accumulate_grad=True,
             )  # fmt: skip
@@ -103,8 +103,8 @@ def require_reached_through_stand_ins(
 
 
 def _divert(accumulator: Any, found: list[Any]) -> Any:
-    with torch._C.DisableTorchFunction():
-        if accumulator.variable._backward_hooks:
+    with torch_private.no_function_modes():
+        if torch_private.gradient_hooks(accumulator.variable):
             raise Untraceable("an autograd.Function takes a parameter that has a gradient hook")
 
     def take(gradients: tuple[Any, ...]) -> tuple[None]:

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 from torch_bridge.capture.recorder import Recorder, alias_of
+from torch_bridge.compat import torch_private
 from torch_bridge.errors import BridgeError, Untraceable
 from torch_bridge.signature.hidden import hidden_state
 from torch_bridge.signature.surroundings import Surroundings
@@ -56,7 +57,7 @@ def require_hidden_state_unchanged(surroundings: Surroundings) -> None:
 @contextlib.contextmanager
 def shape_errors_unlogged() -> Iterator[None]:
     """Fake tensors log each error of a shape function with its traceback, and then raise it."""
-    logger, thread = logging.getLogger("torch._subclasses.fake_tensor"), threading.get_ident()
+    logger, thread = torch_private.fake_tensor_log, threading.get_ident()
 
     def is_of_another_thread(record: logging.LogRecord) -> bool:
         return record.thread != thread
@@ -71,16 +72,15 @@ def shape_errors_unlogged() -> Iterator[None]:
 @contextlib.contextmanager
 def saved_tensor_hooks_lifted() -> Iterator[None]:
     """Hooks around the call, such as those of `checkpoint`, must not be handed traced tensors."""
-    autograd: Any = torch._C._autograd
     lifted = []
-    while hooks := autograd._top_saved_tensors_default_hooks(True):
+    while hooks := torch_private.saving_hooks(True):
         lifted.append(hooks)
-        autograd._pop_saved_tensors_default_hooks()
+        torch_private.pop_saving_hooks()
     try:
         yield
     finally:
         for hooks in reversed(lifted):
-            autograd._push_saved_tensors_default_hooks(*hooks)
+            torch_private.push_saving_hooks(*hooks)
 
 
 def _survivors(recorder: Recorder) -> list[torch.Tensor]:

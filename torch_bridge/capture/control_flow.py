@@ -8,35 +8,27 @@ instead, under a guard, as it is for a plain `if` or `while`.
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, fx
 from torch.autograd.function import once_differentiable
-from torch.autograd.graph import _engine_run_backward
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
 
 from torch_bridge.capture.recorder import Recorder, alias_of
+from torch_bridge.capture.tracer import Tracer
+from torch_bridge.compat import torch_private
+from torch_bridge.compat.torch_private import pytree
 from torch_bridge.errors import Untraceable
 from torch_bridge.ir.graph import add_input, add_node, ancestors, has_condition, spec_of
 from torch_bridge.ir.schemas import map_tensors
 from torch_bridge.ops.branching import branch, loop
 
-if TYPE_CHECKING:
-    from torch_bridge.capture.interceptor import Interceptor
-    from torch_bridge.capture.tracer import Tracer
-
 FUNCTIONS = (torch.ops.higher_order.cond, torch.ops.higher_order.while_loop)
 
 
-def record(tracer: "Tracer", operator: Any, args: Any, kwargs: Any) -> Any:
-    """Refuse a higher-order operator that reached the dispatcher: it is not one of FUNCTIONS."""
-    raise Untraceable(f"the higher-order operator {operator} has no rule")
-
-
-def call(interceptor: "Interceptor", function: Any, args: Any, kwargs: Any) -> Any:
-    """Record a function of FUNCTIONS, and return its traced results."""
+def call(interceptor: Any, function: Any, args: Any, kwargs: Any) -> Any:
+    """Record a function of FUNCTIONS that the `Interceptor` saw, and return its traced results."""
     handler = _cond if function is FUNCTIONS[0] else _while_loop
     return handler(interceptor, interceptor.tracer, *args)
 
@@ -85,7 +77,7 @@ class _Block:
 
 
 @contextlib.contextmanager
-def _without_writes(tracer: "Tracer") -> Iterator[None]:
+def _without_writes(tracer: Tracer) -> Iterator[None]:
     """Refuse a write to a tensor from before the block, which would happen unconditionally."""
     alive = (tensor for made in tracer.recorder.made if (tensor := made()) is not None)
     writes = {(cell := alias_of(tensor).cell): len(cell.regions) for tensor in alive}
@@ -101,17 +93,18 @@ def _without_writes(tracer: "Tracer") -> Iterator[None]:
 class _Cut(TorchFunctionMode):
     """Gives branches new leaves for the outer tensors, so that autograd stops at their edge."""
 
-    def __init__(self, tracer: "Tracer") -> None:
+    def __init__(self, tracer: Tracer) -> None:
         super().__init__()
-        self._inputs, self._first = tracer.inputs, torch._C._autograd._get_sequence_nr()
+        self._inputs, self._first = tracer.inputs, torch_private.next_node_number()
         self.outer: list[Tensor] = []
         self.leaves: list[Tensor] = []
         self._swaps: dict[int, Tensor] = {}
 
     def swap(self, tensor: Tensor) -> Tensor:
-        with torch._C.DisableTorchFunction():
+        with torch_private.no_function_modes():
             tensor = self._inputs.stand_in(tensor)
-            inner = tensor.grad_fn is not None and tensor.grad_fn._sequence_nr() >= self._first
+            node = tensor.grad_fn
+            inner = node is not None and torch_private.node_number(node)() >= self._first
             if inner or not tensor.requires_grad:
                 return tensor
             if id(tensor) not in self._swaps:
@@ -131,7 +124,8 @@ class _Cut(TorchFunctionMode):
         while pending:
             node = pending.pop()
             is_leaf = hasattr(node, "variable")
-            if id(node.variable) not in leaves if is_leaf else node._sequence_nr() < self._first:
+            older = not is_leaf and torch_private.node_number(node)() < self._first
+            if older or (is_leaf and id(node.variable) not in leaves):
                 return False
             following = {edge for edge, _ in node.next_functions if edge is not None} - seen
             seen |= following
@@ -139,17 +133,17 @@ class _Cut(TorchFunctionMode):
         return True
 
 
-def _emit(tracer: "Tracer", operator: Any, args: Any, like: Any, blocks: list[_Block]) -> Any:
+def _emit(tracer: Tracer, operator: Any, args: Any, like: Any, blocks: list[_Block]) -> Any:
     recorder = tracer.recorder
     recorder.here = recorder.origin()
-    with tracer.paused(), torch._C.DisableTorchFunction():
+    with tracer.paused(), torch_private.no_function_modes():
         blanks = tuple(recorder.blank_like(torch.empty_like(tensor)) for tensor in like)
     # Inner nodes keep their own streams. This one tells the program that it needs a key.
     meta = {"stream": recorder.stream()} if any(b.has("stream") for b in blocks) else {}
     return recorder.bind(blanks, recorder.emit(operator, args, {}, spec_of(blanks), **meta))
 
 
-def _emit_branch(tracer: "Tracer", which: fx.Node, blocks: Any, results: Any) -> Any:
+def _emit_branch(tracer: Tracer, which: fx.Node, blocks: Any, results: Any) -> Any:
     pairs = [block.graph(tracer.recorder.nodes(own)) for block, own in zip(blocks, results)]
     return _emit(tracer, branch, (which, *map(list, zip(*pairs))), results[0], blocks)
 
@@ -176,7 +170,7 @@ class _Cond(torch.autograd.Function):
             with block.recording():
                 found: Any = [None] * len(leaves)
                 if pairs:
-                    found = _engine_run_backward(
+                    found = torch_private.run_backward(
                         *zip(*pairs), True, False, tuple(leaves),
                         allow_unreachable=True, accumulate_grad=False,
                     )  # fmt: skip
@@ -186,9 +180,7 @@ class _Cond(torch.autograd.Function):
         return None, *_emit_branch(tracer, which, blocks, gradients)
 
 
-def _cond(
-    interceptor: "Interceptor", tracer: "Tracer", which: Any, yes: Any, no: Any, operands: Any
-) -> Any:
+def _cond(interceptor: Any, tracer: Tracer, which: Any, yes: Any, no: Any, operands: Any) -> Any:
     recorder = tracer.recorder
     if isinstance(which, Tensor) and recorder.node(which).meta["varies"]:
         cut, blocks = _Cut(tracer), [_Block(recorder), _Block(recorder)]
@@ -210,8 +202,8 @@ def _cond(
 
 
 def _while_loop(
-    interceptor: "Interceptor",
-    tracer: "Tracer",
+    interceptor: Any,
+    tracer: Tracer,
     test: Callable[..., Any],
     body: Callable[..., Any],
     state: Sequence[Any],

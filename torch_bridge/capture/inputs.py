@@ -5,11 +5,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import fx
-from torch._subclasses.fake_tensor import FakeTensor
-from torch.utils._python_dispatch import _disable_current_modes
 
 from torch_bridge.capture.aliases import Alias, Cell
 from torch_bridge.capture.recorder import Recorder
+from torch_bridge.compat import torch_private
 from torch_bridge.ir.dtypes import exact_dtype
 from torch_bridge.signature.arguments import require_plain
 from torch_bridge.signature.surroundings import Surroundings
@@ -59,16 +58,16 @@ class Inputs:
     @staticmethod
     def is_traced(tensor: torch.Tensor) -> bool:
         """Whether a tensor has no data."""
-        return type(tensor) is FakeTensor
+        return type(tensor) is torch_private.FakeTensor
 
     def stand_in(self, tensor: torch.Tensor) -> torch.Tensor:
         """The traced tensor to use in the place of this one."""
-        if type(tensor) is FakeTensor:
+        if type(tensor) is torch_private.FakeTensor:
             return tensor
         number = self._numbers.get(id(tensor))
         if number in self.stand_ins:
             return self.stand_ins[number]
-        with torch._C.DisableTorchFunction(), _disable_current_modes():
+        with torch_private.no_function_modes(), torch_private.no_dispatch_modes():
             require_plain(tensor)
             if number is None:
                 number = self._numbers[id(tensor)] = len(self.real)
@@ -104,7 +103,7 @@ class Inputs:
         if form.requires_grad:
             self.leaves[number] = tensor.requires_grad_()
             if number < self._offset:  # An argument need not be a leaf, so it may be written to.
-                with _disable_current_modes(), torch.enable_grad():
+                with torch_private.no_dispatch_modes(), torch.enable_grad():
                     stand_in = tensor.clone()
         for traced in (tensor, stand_in):
             recorder.attach(traced, Alias(cell, (), cell.node, len(cell.regions)))

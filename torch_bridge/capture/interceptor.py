@@ -13,6 +13,7 @@ from torch_bridge.capture import backward, control_flow, padded_encoder, whole
 from torch_bridge.capture.recorder import alias_of
 from torch_bridge.capture.tracer import Tracer
 from torch_bridge.capture.values import really
+from torch_bridge.compat import torch_private
 from torch_bridge.errors import Untraceable
 from torch_bridge.ir.schemas import map_tensors, tensors_in
 
@@ -64,7 +65,7 @@ class Interceptor(TorchFunctionMode):
 
     def _get_grad(self, func: Any, args: Any, kwargs: Any) -> Any:
         """`module.to()` converts gradients too, but `_set_data` allows it to convert nothing."""
-        if sys._getframe(2).f_code is torch.nn.Module._apply.__code__:
+        if sys._getframe(2).f_code is torch_private.apply_to_tensors.__code__:
             return None
         return self._refuse(func, args, kwargs)
 
@@ -122,8 +123,8 @@ class Interceptor(TorchFunctionMode):
     def _one_hot(self, func: Any, args: Any, kwargs: Any) -> Tensor:
         """Under a dispatch mode, PyTorch skips its check of the classes."""
         result, classes = func(*args, **kwargs), args[0] if args else kwargs["input"]
-        valid = (classes >= 0) & (classes < result.shape[-1])
-        torch._assert_async(valid.all(), "one_hot: a class is negative or not below num_classes")
+        valid = ((classes >= 0) & (classes < result.shape[-1])).all()
+        torch_private.assert_async(valid, "one_hot: a class is negative or not below num_classes")
         return result
 
     def _tensor_split(self, func: Any, args: Any, kwargs: Any) -> Any:

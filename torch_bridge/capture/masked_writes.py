@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_bridge.compat import torch_private
+
 # A write to a view hides its node in CopySlices; no other write takes a subscript with a mask.
 _ASSIGNMENTS = ("IndexPutBackward0", "IndexPutImplBackward0", "torch::autograd::CopySlices")
 
@@ -23,20 +25,20 @@ def _is_mask(index: Tensor | None) -> bool:
 
 def applies(indices: Sequence[Tensor | None]) -> bool:
     """Whether autograd is taking this subscript to differentiate an assignment under one mask."""
-    node = torch._C._current_autograd_node()
+    node = torch_private.current_node()
     if node is None or node.name() not in _ASSIGNMENTS or sum(map(_is_mask, indices)) != 1:
         return False
     # The node's own formula is C++. A hook or a recomputed forward would be on Python's stack.
     callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe()))
     outside = itertools.dropwhile("__torch_dispatch__".__ne__, callers)
-    return list(itertools.islice(outside, 1, 2)) == ["_engine_run_backward"]
+    return list(itertools.islice(outside, 1, 2)) == [torch_private.run_backward.__name__]
 
 
 def values_gradient(gradient: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
     """`gradient[indices]`, followed by zeros if autograd is going to sum it."""
-    node: Any = torch._C._current_autograd_node()
+    node: Any = torch_private.current_node()
     source, number = node.next_functions[1]
-    values = source._input_metadata[number].shape
+    values = torch_private.input_metadata(source)[number].shape
     given = {place: index for place, index in enumerate(indices) if index is not None}
     place = next(place for place, index in given.items() if _is_mask(index))
     mask = given[place].bool()

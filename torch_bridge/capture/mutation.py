@@ -1,7 +1,7 @@
 """Records operators that return views, and operators that write to their arguments."""
 
 import operator as python_operator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import fx
@@ -9,27 +9,26 @@ from torch import fx
 from torch_bridge.capture import aliases
 from torch_bridge.capture.aliases import Alias, Step
 from torch_bridge.capture.recorder import alias_of
+from torch_bridge.capture.tracer import Tracer
+from torch_bridge.compat import torch_private
 from torch_bridge.errors import Untraceable
 from torch_bridge.ir.graph import spec_of, strided_read
-from torch_bridge.ir.schemas import functional_form, on_copies, schema_of, tensors_in
-from torch_bridge.ops.registry import has_rule, overloads
-
-if TYPE_CHECKING:
-    from torch_bridge.capture.tracer import Tracer
+from torch_bridge.ir.schemas import functional_form, on_copies, overloads, schema_of, tensors_in
+from torch_bridge.ops.registry import has_rule
 
 aten = torch.ops.aten
 _NO_CHANGE = (aten.alias.default, aten.detach.default)
 _RESHAPING = (aten.slice.Tensor, aten.view.default, aten.expand.default)
 
 
-def cast(tracer: "Tracer", tensor: torch.Tensor, dtype: torch.dtype) -> fx.Node:
+def cast(tracer: Tracer, tensor: torch.Tensor, dtype: torch.dtype) -> fx.Node:
     """The node of a traced tensor's value in a dtype."""
     if tensor.dtype != dtype:
         tensor = tracer.call(aten._to_copy.default, {"self": tensor, "dtype": dtype})
     return tracer.recorder.node(tensor)
 
 
-def record_view(tracer: "Tracer", operator: Any, args: Any, kwargs: Any, result: Any) -> Any:
+def record_view(tracer: Tracer, operator: Any, args: Any, kwargs: Any, result: Any) -> Any:
     """Make the tensors of `result` share the memory of the first argument."""
     recorder, base = tracer.recorder, args[0]
     node, alias = recorder.node(base), alias_of(base)
@@ -57,7 +56,7 @@ def _same_static_shape(base: torch.Tensor, result: torch.Tensor) -> bool:
     )
 
 
-def _record_strided(tracer: "Tracer", operator: Any, base: torch.Tensor, result: Any) -> Any:
+def _record_strided(tracer: Tracer, operator: Any, base: torch.Tensor, result: Any) -> Any:
     """Any view is some strides over the memory of its base, provided that we have all of that."""
     recorder, cell = tracer.recorder, alias_of(base).cell
     root = cell.node.meta["spec"]
@@ -81,7 +80,7 @@ def _record_strided(tracer: "Tracer", operator: Any, base: torch.Tensor, result:
     return result
 
 
-def record_write(tracer: "Tracer", operator: Any, named: dict[str, Any]) -> Any:
+def record_write(tracer: Tracer, operator: Any, named: dict[str, Any]) -> Any:
     """Record an in-place or `out=` operator as a functional one and a new value for its targets."""
     schema = schema_of(operator)
     args, kwargs = schema.arrange(named)
@@ -95,7 +94,8 @@ def record_write(tracer: "Tracer", operator: Any, named: dict[str, Any]) -> Any:
         results = tensors_in(tracer.call(functional, named))
         for target, value in zip(targets, results, strict=True):
             _assign(tracer, operator, target, value, _indices(tracer, functional, named))
-        returned = [named[name] for name in schema.written] if operator._schema.returns else [None]
+        returns = torch_private.schema(operator).returns
+        returned = [named[name] for name in schema.written] if returns else [None]
         return returned[0] if len(returned) == 1 else tuple(returned)
     decomposed = tracer.decompose(operator, args, kwargs)
     if decomposed is not NotImplemented:
@@ -110,13 +110,13 @@ def record_write(tracer: "Tracer", operator: Any, named: dict[str, Any]) -> Any:
     written = iter(targets)
     returned = [
         next(written) if declared.alias_info else value
-        for declared, value in zip(operator._schema.returns, results)
+        for declared, value in zip(torch_private.schema(operator).returns, results)
     ]
     return tuple(returned) if len(returned) > 1 else next(iter(returned), None)
 
 
 def _assign(
-    tracer: "Tracer", operator: Any, target: torch.Tensor, value: torch.Tensor, indices: Any
+    tracer: Tracer, operator: Any, target: torch.Tensor, value: torch.Tensor, indices: Any
 ) -> None:
     if not torch.can_cast(value.dtype, target.dtype):
         raise RuntimeError(f"result type {value.dtype} can't be cast to {target.dtype}")
@@ -132,7 +132,7 @@ def _assign(
     tracer.recorder.attach(target, Alias(aliases.Cell(node, target.stride()), (), node, 0))
 
 
-def _indices(tracer: "Tracer", functional: Any, named: dict[str, Any]) -> tuple[Any, ...]:
+def _indices(tracer: Tracer, functional: Any, named: dict[str, Any]) -> tuple[Any, ...]:
     """The indices outside which an operator leaves its target as it was, if it has such."""
     indices: list[Any] = []
     if functional is aten.index_copy.default and named["self"].ndim:
@@ -151,7 +151,7 @@ def _indices(tracer: "Tracer", functional: Any, named: dict[str, Any]) -> tuple[
     return tuple(tracer.recorder.nodes(indices))
 
 
-def _record_new_layout(tracer: "Tracer", operator: Any, args: Any, kwargs: Any) -> torch.Tensor:
+def _record_new_layout(tracer: Tracer, operator: Any, args: Any, kwargs: Any) -> torch.Tensor:
     """Operators such as `unsqueeze_` make a tensor into a view of its former self."""
     tensor = args[0]
     name = operator.__name__.removesuffix(".default").replace("_.", ".").removesuffix("_")

@@ -7,10 +7,12 @@ from typing import Any
 
 import torch
 
+from torch_bridge.compat import torch_private
+
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _LAYERS = os.path.join(_TORCH, "nn", "modules") + os.sep
 _INTERNAL = (_TORCH, os.path.dirname(os.path.dirname(__file__)) + os.sep, "<frozen")
-_MODULE_CALL = torch.nn.Module._call_impl.__code__
+_MODULE_CALL = torch_private.call_module.__code__
 
 
 def origin(outermost: CodeType, module_names: dict[int, str]) -> dict[str, Any]:

@@ -7,19 +7,18 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves
 
 from torch_bridge.capture import aliases
 from torch_bridge.capture.aliases import Alias, Cell
 from torch_bridge.capture.values import Evaluator
+from torch_bridge.compat import torch_private
 from torch_bridge.errors import Untraceable
-from torch_bridge.ir.graph import add_input, add_node, expect, spec_of
+from torch_bridge.ir.graph import SYMBOLIC, add_input, add_node, expect, spec_of
 from torch_bridge.ir.schemas import map_tensors
 from torch_bridge.signature.objects import public_attributes
 
 _ALIAS = "_torch_bridge_alias"
+_usual_attributes: set[str] = set()  # Those of any traced tensor.
 
 
 def alias_of(tensor: torch.Tensor) -> Alias:
@@ -31,8 +30,7 @@ def alias_of(tensor: torch.Tensor) -> Alias:
 
 
 def _symbols_in(value: Any) -> list[Any]:
-    kinds = (torch.SymInt, torch.SymFloat, torch.SymBool)
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, kinds)]
+    return [leaf for leaf in torch_private.pytree.tree_leaves(value) if isinstance(leaf, SYMBOLIC)]
 
 
 class Recorder:
@@ -42,7 +40,7 @@ class Recorder:
         self, evaluate: Evaluator, origin: Callable[[], dict[str, Any]], shape_env: Any = None
     ) -> None:
         self.graph = fx.Graph()
-        self.fake_mode = FakeTensorMode(
+        self.fake_mode = torch_private.FakeTensorMode(
             allow_fallback_kernels=False, allow_non_fake_inputs=True, shape_env=shape_env
         )
         self._evaluate, self._symbolic = evaluate, shape_env is not None
@@ -50,7 +48,6 @@ class Recorder:
         self.here: dict[str, Any] = {}  # The origin of the operator being recorded.
         self.guesses: list[str] = []  # The lines that read a value which can change.
         self.made: list[weakref.ref[torch.Tensor]] = []
-        self._usual_attributes: set[str] | None = None
         self._streams: dict[int, int] = {}
 
     def emit(self, target: Any, args: Any, kwargs: Any, spec: Any, **meta: Any) -> fx.Node:
@@ -77,13 +74,13 @@ class Recorder:
 
     def blank(self, shape: Any, strides: Any, dtype: torch.dtype, device: Any) -> torch.Tensor:
         """A tensor without data, not yet bound to a node."""
-        with _disable_current_modes(), torch._C.DisableTorchFunction():
+        with torch_private.no_dispatch_modes(), torch_private.no_function_modes():
             if strides is None:
                 layout = torch.empty(shape, dtype=dtype, device="meta")
             else:
                 layout = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
             device = torch.device("cpu") if device.type == "meta" else device
-            return FakeTensor(self.fake_mode, layout, device)
+            return torch_private.FakeTensor(self.fake_mode, layout, device)
 
     def blank_like(self, tensor: torch.Tensor) -> torch.Tensor:
         """A blank with a tensor's shape, strides, dtype and device."""
@@ -91,11 +88,11 @@ class Recorder:
 
     def require_no_attributes(self, tensor: torch.Tensor) -> None:
         """Refuse a traced tensor that the model's code has set attributes on."""
-        if type(tensor) is FakeTensor:
-            if self._usual_attributes is None:
+        if type(tensor) is torch_private.FakeTensor:
+            if not _usual_attributes:
                 blank = self.blank((), None, torch.float32, torch.device("cpu"))
-                self._usual_attributes = {*dir(blank), *FakeTensor.__annotations__}
-            if added := public_attributes(tensor).keys() - self._usual_attributes:
+                _usual_attributes.update(dir(blank), torch_private.FakeTensor.__annotations__)
+            if added := public_attributes(tensor).keys() - _usual_attributes:
                 raise Untraceable(f"the call sets the attribute {min(added)!r} on a tensor")
 
     def attach(self, tensor: torch.Tensor, alias: Alias) -> None:
@@ -136,7 +133,7 @@ class Recorder:
         node = self.node(tensor)
         value = self.evaluate(node, self.here["where"])
         if node.meta["varies"]:
-            with _disable_current_modes():
+            with torch_private.no_dispatch_modes():
                 value = value.clone()
             self.emit(expect, (node, value), {}, None, guess=True)
             self.guesses.append(self.here["where"])
@@ -148,6 +145,6 @@ class Recorder:
         It follows torch's generator, so that code which rewinds the generator to draw the same
         numbers again, as activation checkpointing does, gets the same stream again.
         """
-        with _disable_current_modes():
+        with torch_private.no_dispatch_modes():
             position = int(torch.randint(2**62, (), device="cpu"))
         return self._streams.setdefault(position, len(self._streams))

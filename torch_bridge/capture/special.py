@@ -1,16 +1,14 @@
 """Operators that move data between Python and tensors: literals in, and values out."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
+from torch_bridge.capture.tracer import Tracer
 from torch_bridge.capture.values import really
 from torch_bridge.errors import Untraceable
 from torch_bridge.ir.graph import constant, spec_of
-
-if TYPE_CHECKING:
-    from torch_bridge.capture.tracer import Tracer
 
 aten = torch.ops.aten
 CONSTANTS = (aten.lift_fresh.default, aten.lift_fresh_copy.default)
@@ -18,7 +16,7 @@ _LARGEST_LITERAL = 16
 _ROUNDS_TO_ZERO, _SMALLEST_NORMAL = 2.0**-150, 2.0**-126  # In float32.
 
 
-def lift(tracer: "Tracer", tensor: torch.Tensor) -> torch.Tensor:
+def lift(tracer: Tracer, tensor: torch.Tensor) -> torch.Tensor:
     """A tensor made from Python data. All but a few numbers become an input of the program."""
     if tracer.inputs.is_traced(tensor):
         return tensor
@@ -37,7 +35,7 @@ def lift(tracer: "Tracer", tensor: torch.Tensor) -> torch.Tensor:
     return tracer.recorder.bind(blank, node)
 
 
-def lift_number(tracer: "Tracer", number: Any) -> torch.Tensor:
+def lift_number(tracer: Tracer, number: Any) -> torch.Tensor:
     """Autograd conjugates the scalars of complex arithmetic as if they were tensors."""
     with really():
         wide = {float: torch.float64, complex: torch.complex128}.get(type(number))
@@ -45,7 +43,7 @@ def lift_number(tracer: "Tracer", number: Any) -> torch.Tensor:
     return lift(tracer, tensor)
 
 
-def require_normal_scalars(tracer: "Tracer", args: list[Any], result: Any) -> None:
+def require_normal_scalars(tracer: Tracer, args: list[Any], result: Any) -> None:
     """Refuse an epsilon such as 1e-40, which XLA would take as zero."""
     if isinstance(result, torch.Tensor) and result.dtype in (torch.float32, torch.bfloat16):
         for value in args:
@@ -56,26 +54,26 @@ def require_normal_scalars(tracer: "Tracer", args: list[Any], result: Any) -> No
                 )
 
 
-def _item(tracer: "Tracer", tensor: torch.Tensor) -> Any:
+def _item(tracer: Tracer, tensor: torch.Tensor) -> Any:
     value = tracer.recorder.read_value(tensor)
     with really():
         return value.item()
 
 
-def _equal(tracer: "Tracer", left: torch.Tensor, right: torch.Tensor) -> bool:
+def _equal(tracer: Tracer, left: torch.Tensor, right: torch.Tensor) -> bool:
     if left.shape != right.shape:
         return False
     with tracer:
         return bool((left == right).all())
 
 
-def _allclose(tracer: "Tracer", *args: Any) -> bool:
+def _allclose(tracer: Tracer, *args: Any) -> bool:
     with tracer:
         return bool(torch.isclose(*args).all())
 
 
 HANDLERS: dict[Any, Callable[..., Any]] = {
-    # TransformerEncoder asks this only to choose nested tensors, which a capture never gets.
+    # TransformerEncoder asks this to choose nested tensors. padded_encoder.py follows that path.
     aten._nested_tensor_from_mask_left_aligned.default: lambda *_: False,
     aten._local_scalar_dense.default: _item,
     aten.equal.default: _equal,

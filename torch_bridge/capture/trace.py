@@ -13,6 +13,7 @@ from torch import fx
 
 from torch_bridge.capture import backward, containment, outside
 from torch_bridge.capture.backward import Backward
+from torch_bridge.capture.dispatcher import Dispatcher
 from torch_bridge.capture.inputs import Form, Inputs
 from torch_bridge.capture.interceptor import Interceptor
 from torch_bridge.capture.origin import origin
@@ -20,6 +21,7 @@ from torch_bridge.capture.recorder import Recorder
 from torch_bridge.capture.results import Outputs, Result, Write
 from torch_bridge.capture.tracer import Tracer
 from torch_bridge.capture.values import Evaluator, really
+from torch_bridge.compat import torch_private
 from torch_bridge.errors import BridgeError, Untraceable
 from torch_bridge.ir.graph import extract, has_condition
 from torch_bridge.signature.arguments import Arguments
@@ -124,11 +126,11 @@ def capture(request: Request) -> Trace:
 
 def _record(request: Request, recorder: Recorder, real: list[Any]) -> Trace:
     surroundings = request.surroundings
-    first_autograd_node = torch._C._autograd._get_sequence_nr()
+    first_autograd_node = torch_private.next_node_number()
     inputs = Inputs(recorder, request.argument_forms, surroundings, request.forms)
     real.append(inputs.real)
     grad = torch.is_grad_enabled()
-    tracer = Tracer(recorder, inputs)
+    tracer = Dispatcher(recorder, inputs)
     interceptor = Interceptor(tracer)
     args, kwargs, objects = request.arguments.rebuild(inputs.arguments)
     watched = objects + surroundings.objects
@@ -146,7 +148,7 @@ def _record(request: Request, recorder: Recorder, real: list[Any]) -> Trace:
                 raise Untraceable("the call leaves grad mode changed")
             if interceptor.refusal is not None:
                 raise interceptor.refusal
-            with torch._C.DisableTorchFunction():
+            with torch_private.no_function_modes():
                 trace, outputs = _finish(tracer, returned, watched, snapshot)
             if outputs.differentiable:
                 interceptor.in_backward = True

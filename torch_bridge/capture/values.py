@@ -7,10 +7,10 @@ from typing import Any
 import jax
 import torch
 from torch import fx
-from torch.utils._python_dispatch import _disable_current_modes
 
+from torch_bridge.compat import torch_private
 from torch_bridge.errors import Untraceable
-from torch_bridge.ir.graph import ancestors, extract, inputs_of
+from torch_bridge.ir.graph import SYMBOLIC, ancestors, extract, inputs_of
 from torch_bridge.ops.context import Target
 from torch_bridge.ops.lowering import Lowering, key_from_seed
 from torch_bridge.state.convert import host_copy, to_torch
@@ -18,18 +18,18 @@ from torch_bridge.state.convert import host_copy, to_torch
 _RESHAPES = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
 
 
-def _concrete(value: Any) -> Any:
-    symbolic = isinstance(value, (torch.SymInt, torch.SymFloat, torch.SymBool))
-    return value.node.hint if symbolic else value
+def concrete(value: Any) -> Any:
+    """A symbolic size as it is in the call that is captured; anything else as it is."""
+    return value.node.hint if isinstance(value, SYMBOLIC) else value
 
 
 @contextlib.contextmanager
 def really() -> Iterator[None]:
     """Inside, PyTorch computes on real tensors, whatever is being traced or cast around."""
     with (
-        _disable_current_modes(),
-        torch._C.DisableTorchFunction(),
-        torch._C._DisableAutocast(),
+        torch_private.no_dispatch_modes(),
+        torch_private.no_function_modes(),
+        torch_private.no_autocast(),
         torch.no_grad(),
     ):
         yield
@@ -67,7 +67,7 @@ class Evaluator:
                 return self._value_of(source).detach().to(node.meta["spec"].dtype)
             return self._draw(node, self._seed())
         args, kwargs = fx.map_arg((node.args, node.kwargs), self._values.__getitem__)
-        args, kwargs = fx.node.map_aggregate((args, kwargs), _concrete)
+        args, kwargs = fx.node.map_aggregate((args, kwargs), concrete)
         # A graph does not promise the strides that `view` needs.
         target: Any = torch.reshape if node.target in _RESHAPES else node.target
         return target(*args, **kwargs)

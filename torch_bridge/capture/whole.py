@@ -3,21 +3,19 @@
 Such a function becomes one node, and its gradient is that of its JAX rule.
 """
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
-from torch.nn._reduction import get_enum
 
 from torch_bridge.capture.recorder import Recorder, alias_of
+from torch_bridge.capture.tracer import Tracer
 from torch_bridge.capture.whole_shapes import FROM_VALUES, RECURRENT, SHAPES
+from torch_bridge.compat import torch_private
 from torch_bridge.errors import Untraceable
 from torch_bridge.ir.graph import Spec, pullback
 from torch_bridge.ir.schemas import map_tensors, schema_of, tensors_in
 from torch_bridge.ops.grouped import grouped_mm_transposed
 from torch_bridge.ops.registry import has_rule
-
-if TYPE_CHECKING:
-    from torch_bridge.capture.tracer import Tracer
 
 aten = torch.ops.aten
 FUNCTIONS: dict[Any, Any] = {
@@ -26,20 +24,20 @@ FUNCTIONS: dict[Any, Any] = {
     torch.gru: aten.gru,
     torch.rnn_tanh: aten.rnn_tanh,
     torch.rnn_relu: aten.rnn_relu,
-    torch._pack_padded_sequence: aten._pack_padded_sequence,
-    torch._pad_packed_sequence: aten._pad_packed_sequence,
+    torch_private.pack_padded: aten._pack_padded_sequence,
+    torch_private.pad_packed: aten._pad_packed_sequence,
     torch.ctc_loss: aten.ctc_loss,
     torch.nn.functional.ctc_loss: aten.ctc_loss,
-    torch._grouped_mm: aten._grouped_mm,
+    torch_private.grouped_mm: aten._grouped_mm,
 }
 
 
-def call(tracer: "Tracer", function: Any, args: Any, kwargs: Any) -> Any:
+def call(tracer: Tracer, function: Any, args: Any, kwargs: Any) -> Any:
     """Record a function of FUNCTIONS as one node if a rule takes it, or else just run it."""
     packet = FUNCTIONS[function]
     if function is torch.nn.functional.ctc_loss:
         function, args, kwargs = torch.ctc_loss, _ctc_arguments(*args, **kwargs), {}
-    name = torch._C._jit_resolve_packet(packet._qualified_op_name, *args, **kwargs)
+    name = torch_private.resolve_packet(torch_private.qualified_name(packet), *args, **kwargs)
     operator = getattr(packet, name or "default")
     schema = schema_of(operator)
     positional, keywords = schema.arrange(schema.bind(args, kwargs))
@@ -69,7 +67,8 @@ def _ctc_arguments(
             torch.stack([*map(torch.as_tensor, n)]) if isinstance(n, (list, tuple)) else n
             for n in lengths
         ]
-    return log_probs, targets, *lengths, blank, get_enum(reduction), zero_infinity
+    number = torch_private.reduction_number(reduction)
+    return log_probs, targets, *lengths, blank, number, zero_infinity
 
 
 def _autocast(packet: Any, args: list[Any]) -> list[Any]:
@@ -100,7 +99,7 @@ def _results(recorder: Recorder, operator: Any, args: Any, kwargs: Any) -> Any:
 
 class _Whole(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tracer: "Tracer", operator: Any, call: Any, *tensors: Any) -> Any:
+    def forward(ctx: Any, tracer: Tracer, operator: Any, call: Any, *tensors: Any) -> Any:
         args, kwargs = call
         recorder = tracer.recorder
         with tracer.paused():

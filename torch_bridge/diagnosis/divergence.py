@@ -11,6 +11,7 @@ from torch import fx
 from torch_bridge.capture.values import Evaluator
 from torch_bridge.diagnosis.compare import compare, named_leaves, tolerance_for
 from torch_bridge.ir.graph import extract, inputs_of
+from torch_bridge.ir.schemas import name_of
 from torch_bridge.ops.lowering import Lowering
 from torch_bridge.state.convert import copy_to_torch, host_copy
 
@@ -51,7 +52,7 @@ def first_divergence(
             (result,) = lowering.run(alone, *inputs)
             if not on_equal_inputs:
                 carried[node] = result
-            name = str(node.target) if hasattr(node.target, "_schema") else node.target.__name__
+            name = name_of(node.target)
             if "empty" in name:  # Its values are arbitrary.
                 continue
             got = named_leaves(jax.tree.leaves(jax.tree.map(copy_to_torch, result)), "result")

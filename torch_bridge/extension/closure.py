@@ -11,6 +11,7 @@ import jax
 import numpy as np
 import torch
 
+from torch_bridge.compat import torch_private
 from torch_bridge.errors import BridgeError
 from torch_bridge.signature import objects
 from torch_bridge.signature.code import is_library_file
@@ -109,5 +110,5 @@ def _method(function: Any, owner: Any) -> list[tuple[str, Any]]:
 def _attributes(value: Any, words: frozenset[str]) -> list[tuple[str, Any]]:
     found = objects.attributes(value)
     if isinstance(value, torch.nn.Module):
-        found |= found["_parameters"] | found["_buffers"] | found["_modules"]
+        found |= {k: v for table in torch_private.TABLES[:3] for k, v in found[table].items()}
     return [(name, found[name]) for name in sorted(words & found.keys())]

@@ -8,19 +8,19 @@ import functools
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from torch_bridge.capture.tracer import Tracer
 from torch_bridge.capture.whole import _Whole
+from torch_bridge.compat import torch_private
 from torch_bridge.ir.schemas import map_tensors, schema_of, tensors_in
 from torch_bridge.ops.registry import REPLACED
 
-_KEYS = torch._C.DispatchKey
+_KEYS = torch_private.DispatchKey
 
 
 def is_taken_apart(operator: Any) -> bool:
     """Whether the tracer only ever sees the parts of an operator."""
-    has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, operator.name())
+    has_kernel = functools.partial(torch_private.has_kernel_for, operator.name())
     own = (_KEYS.CPU, _KEYS.Autograd, _KEYS.CompositeExplicitAutograd)
     return has_kernel(_KEYS.CompositeImplicitAutograd) and not any(map(has_kernel, own))
 
@@ -31,9 +31,10 @@ def keep_whole(operator: Any) -> torch.library.Library:
     schema = schema_of(operator)
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
-        tracers = [mode for mode in _get_current_dispatch_mode_stack() if isinstance(mode, Tracer)]
+        tracers = [mode for mode in torch_private.dispatch_modes() if isinstance(mode, Tracer)]
         if not tracers or tracers[-1]._paused or operator not in REPLACED:
-            return operator._op_dk(_KEYS.CompositeImplicitAutograd, *args, **kwargs)
+            kernel = torch_private.call_kernel(operator)
+            return kernel(_KEYS.CompositeImplicitAutograd, *args, **kwargs)
         named = map_tensors(tracers[-1].inputs.stand_in, schema.bind(args, kwargs))
         call = schema.arrange(named)
         return _Whole.apply(tracers[-1], operator, call, *tensors_in(call[0]))

@@ -10,12 +10,13 @@ import torch
 from jax import Array
 
 import torch_bridge.ops  # noqa: F401  (The newest rule wins, so the built-in ones come first.)
+from torch_bridge.compat import torch_private
 from torch_bridge.errors import BridgeError
 from torch_bridge.extension.composites import is_taken_apart, keep_whole
 from torch_bridge.extension.routine import call_for, width_for
-from torch_bridge.ir.schemas import schema_of
+from torch_bridge.ir.schemas import overloads, schema_of
 from torch_bridge.ops.context import Context
-from torch_bridge.ops.registry import REPLACED, overloads, rule
+from torch_bridge.ops.registry import REPLACED, rule
 
 
 def register_rule(operator: Any, function: Callable[..., Any] | None = None) -> Any:
@@ -45,7 +46,8 @@ def register_rule(operator: Any, function: Callable[..., Any] | None = None) -> 
 
 
 def _resolve(given: Any) -> list[Any]:
-    operator = getattr(given, "_opoverload", given)
+    is_custom = isinstance(given, torch.library.CustomOpDef)
+    operator = torch_private.overload_of(given) if is_custom else given
     if inspect.isbuiltin(operator) or inspect.ismethoddescriptor(operator):
         operator = operator.__name__
     if isinstance(operator, str):
@@ -53,11 +55,11 @@ def _resolve(given: Any) -> list[Any]:
         qualified = dot and "::" not in operator and not hasattr(torch.ops.aten, namespace)
         operator = f"{namespace}::{name}" if qualified else operator
     found = list(overloads(operator))
-    if not all(isinstance(overload, torch._ops.OpOverload) for overload in found):
+    if not all(isinstance(overload, torch_private.Overload) for overload in found):
         found = []
     # A packet also lists TorchScript's operators on numbers, which the dispatcher never sees.
-    found = [overload for overload in found if torch._C._dispatch_has_kernel(overload.name())]
-    if not found or any(overload._schema.is_mutable for overload in found):
+    found = [overload for overload in found if torch_private.has_kernel(overload.name())]
+    if not found or any(torch_private.schema(overload).is_mutable for overload in found):
         raise BridgeError(
             f"{given!r} is not a PyTorch operator that leaves its arguments unchanged. Pass one "
             'such as torch.ops.aten.gelu or "mylib::scale", after it is defined. For an in-place '
@@ -113,7 +115,7 @@ def _lower(operator: Any, function: Any, ctx: Context, /, *args: Any, **kwargs: 
     except Exception as error:
         raise BridgeError(
             f"{name} failed at {ctx.where}: {type(error).__name__}: {error}. It gets the arguments "
-            f"of {operator._schema}"
+            f"of {torch_private.schema(operator)}"
         ) from error
     got, expected = ([each.shape for each in some] for some in (results, wanted))
     if got != expected:

@@ -19,6 +19,8 @@ from torch import fx
 
 from torch_bridge.errors import Untraceable
 
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
 
 class Spec(NamedTuple):
     """The shape and dtype of a tensor."""

@@ -2,15 +2,37 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-from torch_bridge.ops.registry import overloads
+from torch_bridge.compat import torch_private
 
 _RENAMED = {"normal_": "normal_functional", "resize_": "resize", "__iand__": "__and__"}
 _RENAMED |= {f"__i{name}__": f"__{name}__" for name in ("or", "xor", "lshift", "rshift")}
+
+
+def overloads(operator: Any) -> Iterator[Any]:
+    """The overloads that a name, a packet or an overload stands for.
+
+    Names are "add.Tensor", "relu" (every functional overload) or "prims::iota". A name that this
+    torch release lacks stands for nothing, so that it cannot break the import.
+    """
+    if isinstance(operator, str):
+        namespace, _, name = operator.rpartition("::")
+        root = getattr(torch.ops, namespace or "aten")
+        operator = functools.reduce(lambda at, part: getattr(at, part, None), name.split("."), root)
+    if hasattr(operator, "overloads"):
+        found = (getattr(operator, name) for name in operator.overloads())
+        yield from (overload for overload in found if not torch_private.schema(overload).is_mutable)
+    elif operator is not None:
+        yield operator
+
+
+def name_of(operator: Any) -> str:
+    """How messages name an overload, or an operator of our own."""
+    return str(operator) if isinstance(operator, torch_private.Overload) else operator.__name__
 
 
 def map_tensors(function: Callable[[Any], Any], value: Any) -> Any:
@@ -69,8 +91,8 @@ def _default(argument: Any) -> Any:
 @functools.cache
 def schema_of(operator: Any) -> Schema:
     """The Schema of an overload."""
-    arguments = operator._schema.arguments
-    composite = torch._C.DispatchKey.CompositeImplicitAutograd
+    arguments = torch_private.schema(operator).arguments
+    composite = torch_private.DispatchKey.CompositeImplicitAutograd
     return Schema(
         positional=tuple((a.name, _default(a)) for a in arguments if not a.kwarg_only),
         keywords=tuple((a.name, _default(a)) for a in arguments if a.kwarg_only),
@@ -93,15 +115,15 @@ def functional_form(operator: Any) -> Any:
     """The overload that returns what an in-place or `out=` one writes, or None."""
     if operator.namespace != "aten":
         return None
-    name = operator._schema.name.partition("::")[2]
+    name = torch_private.schema(operator).name.partition("::")[2]
     written = schema_of(operator).written
-    arguments = operator._schema.arguments
+    arguments = torch_private.schema(operator).arguments
     if not (all(a.is_out for a in arguments if a.name in written) or written == ("self",)):
         return None
     wanted = [(a.name, str(a.type)) for a in arguments if not a.is_out]
     factory = {"dtype", "layout", "device", "pin_memory"} - {name for name, _ in wanted}
     for candidate in overloads(_RENAMED.get(name, name.removesuffix("_"))):
-        schema = candidate._schema
+        schema = torch_private.schema(candidate)
         offered = [(a.name, str(a.type)) for a in schema.arguments if a.name not in factory]
         if offered == wanted and len(schema.returns) == len(written):
             return candidate

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from jax import Array, lax
 
+from torch_bridge.compat import torch_private
 from torch_bridge.ir.dtypes import accumulator
 from torch_bridge.ops.context import Context
 from torch_bridge.ops.registry import rule
@@ -129,7 +130,7 @@ def grouped_mm_transposed(left: torch.Tensor, right: torch.Tensor, ends: Any) ->
 
     XLA cannot move a transposition into the loop, and would copy every expert on every call.
     """
-    return torch._grouped_mm(left, right.mT, ends)
+    return torch_private.grouped_mm(left, right.mT, ends)
 
 
 rule(grouped_mm_transposed)(functools.partial(_product, transposed=True))

@@ -1,11 +1,10 @@
 """The one table from ATen operators to JAX rules, and to decompositions of our own."""
 
 import dataclasses
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeVar
 
-import torch
+from torch_bridge.ir.schemas import overloads
 
 Operator = Any  # A torch OpOverload, or a plain function that a pass puts in a graph.
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -24,23 +23,6 @@ _RULES: dict[Operator, list[Rule]] = {}
 _DECOMPOSITIONS: dict[Operator, Callable[..., Any]] = {}
 REPLACED: set[Operator] = set()  # Their rule is a user's, so passes leave their nodes alone.
 _revision = 0
-
-
-def overloads(operator: Any) -> Iterator[Operator]:
-    """The overloads that a name, a packet or an overload stands for.
-
-    Names are "add.Tensor", "relu" (every functional overload) or "prims::iota". A name that this
-    torch release lacks stands for nothing, so that it cannot break the import.
-    """
-    if isinstance(operator, str):
-        namespace, _, name = operator.rpartition("::")
-        root = getattr(torch.ops, namespace or "aten")
-        operator = functools.reduce(lambda at, part: getattr(at, part, None), name.split("."), root)
-    if hasattr(operator, "overloads"):
-        found = (getattr(operator, name) for name in operator.overloads())
-        yield from (overload for overload in found if not overload._schema.is_mutable)
-    elif operator is not None:
-        yield operator
 
 
 def rule(

@@ -9,9 +9,9 @@ import torch
 from torch import fx
 
 from torch_bridge.ir.graph import Spec, pruned
+from torch_bridge.ir.schemas import overloads
 from torch_bridge.ops.channels_last import group_norm, max_pool, per_channel
 from torch_bridge.ops.convolution import keeps_kernel
-from torch_bridge.ops.registry import overloads
 from torch_bridge.ops.windows import FEW_TAPS, per_axis
 from torch_bridge.passes.convolutions import convolve
 from torch_bridge.passes.editing import (

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import fx
 
+from torch_bridge.compat import torch_private
 from torch_bridge.ir.graph import Spec, add_node
-from torch_bridge.ir.schemas import schema_of
-from torch_bridge.ops.registry import REPLACED, overloads
+from torch_bridge.ir.schemas import overloads, schema_of
+from torch_bridge.ops.registry import REPLACED
 
 aten = torch.ops.aten
 _UNTAGGED_POINTWISE = [
@@ -84,7 +85,7 @@ class Editor:
 
     def add(self, target: Any, spec: Any, *args: Any, **kwargs: Any) -> fx.Node:
         """A call of any operator, its defaults filled in."""
-        if hasattr(target, "_schema"):
+        if isinstance(target, torch_private.Overload):
             schema = schema_of(target)
             args, kwargs = schema.arrange(schema.bind(args, kwargs))  # type: ignore[assignment]
         graph = self._node.graph

@@ -10,10 +10,11 @@ import torch
 from torch import fx
 
 from torch_bridge.ir.graph import Spec, add_input, add_node, inputs_of, pruned
+from torch_bridge.ir.schemas import overloads
 from torch_bridge.ops.context import Target
 from torch_bridge.ops.fused_product import fused_product
 from torch_bridge.ops.kernels import uses_pallas
-from torch_bridge.ops.registry import REPLACED, overloads
+from torch_bridge.ops.registry import REPLACED
 
 aten = torch.ops.aten
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)

@@ -4,17 +4,10 @@ import dataclasses
 from collections.abc import Container
 from typing import Any
 
-import torch
 from torch import fx
 
-from torch_bridge.ir.graph import (
-    Spec,
-    extract,
-    fingerprint,
-    has_condition,
-    inputs_of,
-    outputs_of,
-)
+from torch_bridge.compat import torch_private
+from torch_bridge.ir.graph import Spec, extract, fingerprint, has_condition, inputs_of, outputs_of
 from torch_bridge.passes.editing import fixed_nodes, size
 
 _SMALL = 2**20  # Bytes. A larger result is kept only if a pass asks for it, by meta["prepare"].
@@ -60,12 +53,11 @@ def hoist(graph: fx.Graph, weights: Container[Any]) -> fx.Graph:
 
 
 def _pays(node: fx.Node) -> bool:
-    if not isinstance(node.meta["spec"], Spec) or not isinstance(
-        node.target, torch._ops.OpOverload
-    ):
+    is_aten = isinstance(node.target, torch_private.Overload)
+    if not (is_aten and isinstance(node.meta["spec"], Spec)):
         return False
     if node.meta.get("prepare"):
         return True
     # A view is free in the program, and so is a value made from no tensor, such as zeros.
-    free = node.target.is_view or not node.all_input_nodes
+    free = node.target.is_view or not node.all_input_nodes  # type: ignore[union-attr]
     return not free and size(node) <= _SMALL

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from torch_bridge.compat import torch_private
 from torch_bridge.ir.graph import describe, pruned
 from torch_bridge.passes.editing import calls, shape
 
@@ -59,4 +60,4 @@ def simplify(graph: fx.Graph) -> fx.Graph:
 
 
 # Operators of our own are left alone: a barrier, say, is there to keep equal nodes apart.
-_SHAREABLE = (torch._ops.OpOverload, type(len))
+_SHAREABLE = (torch_private.Overload, type(len))

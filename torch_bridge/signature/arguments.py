@@ -5,9 +5,8 @@ from typing import Any
 import jax
 import torch
 from torch.autograd import forward_ad
-from torch.overrides import _get_current_function_mode_stack
-from torch.utils._device import DeviceContext
 
+from torch_bridge.compat import torch_private
 from torch_bridge.errors import Untraceable
 from torch_bridge.ir.dtypes import torch_dtype
 from torch_bridge.ops.registry import revision
@@ -91,18 +90,20 @@ def matmul_precision() -> str:
 
 def _only_places(mode: Any) -> bool:
     """Whether a function mode does no more than choose devices."""
-    return type(mode) is DeviceContext or type(mode).__module__ == "torch_bridge.interop"
+    return (
+        type(mode) is torch_private.DeviceContext or type(mode).__module__ == "torch_bridge.interop"
+    )
 
 
 def is_intercepted() -> bool:
     """Whether something around the call has to see each of PyTorch's operators."""
     return bool(
-        torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
+        torch_private.dispatch_depth()
+        or torch_private.in_transform()
+        or torch_private.dual_level(forward_ad) >= 0
         or (
-            torch._C._len_torch_function_stack()
-            and not all(map(_only_places, _get_current_function_mode_stack()))
+            torch_private.function_depth()
+            and not all(map(_only_places, torch_private.function_modes()))
         )
     )
 
@@ -112,7 +113,7 @@ MODE_NAMES = ("grad mode", "autocast", "the default dtype", "matmul precision", 
 
 def modes() -> tuple[Any, ...]:
     """The settings outside the model that change what it computes, in the order of MODE_NAMES."""
-    autocast = torch._C._is_any_autocast_enabled() and tuple(
+    autocast = torch_private.any_autocast() and tuple(
         torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
         for device in _AUTOCAST_DEVICES
     )

@@ -10,7 +10,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from torch._C._dynamo.guards import dict_version
+
+from torch_bridge.compat import torch_private
 
 _WORD = 8
 _TAG = 3  # The word of a dict, after its count of references, its type and its length.
@@ -56,7 +57,8 @@ def _has_version_tags() -> bool:
     if sys.implementation.name != "cpython" or sys.version_info >= (3, 12):
         return False
     probe: dict[Any, Any] = {}
-    return ctypes.c_uint64.from_address(id(probe) + _TAG * _WORD).value == dict_version(probe)
+    tag = ctypes.c_uint64.from_address(id(probe) + _TAG * _WORD)
+    return tag.value == torch_private.dict_version(probe)
 
 
 DictWatch: Any = _ByVersion if _has_version_tags() else _ByMembers

@@ -11,13 +11,12 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import torch
 
+from torch_bridge.compat import torch_private
 from torch_bridge.errors import Untraceable
 from torch_bridge.signature.objects import Identity, Value, is_value
 
-_C: Any = torch._C  # Its stubs lack these names.
-_SCRIPTED: Any = getattr(_C, "ScriptModule", ())  # Newer releases are removing TorchScript.
+_SCRIPTED = torch_private.ScriptModule
 
 
 def _shallow(value: Any) -> Any:
@@ -51,7 +50,7 @@ def hidden_state(value: Any) -> Any:
     if isinstance(value, threading.local):
         return _shallow(vars(value))
     if isinstance(value, _SCRIPTED):
-        members = _C._jit_debug_module_iterators(value)["named_attributes"]
+        members = torch_private.script_members(value)["named_attributes"]
         return _shallow([pair for pair in members if not isinstance(pair[1], _SCRIPTED)])
     if isinstance(value, types.GeneratorType) and value.gi_frame is not None:
         frame = value.gi_frame
@@ -62,6 +61,7 @@ def hidden_state(value: Any) -> Any:
 def require_no_hidden_writes(value: Any) -> None:
     """Refuse TorchScript that assigns to attributes, since a capture could not undo that."""
     if isinstance(value, _SCRIPTED):
-        graphs = (value._get_method(name).graph for name in value._method_names())
+        names = torch_private.script_method_names(value)
+        graphs = (torch_private.script_method(value, name).graph for name in names)
         if any(graph.findNode("prim::SetAttr") for graph in graphs):
             raise Untraceable("a TorchScript module assigns to its attributes")

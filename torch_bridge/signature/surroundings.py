@@ -14,9 +14,9 @@ from typing import Any
 
 import jax
 import torch
-from torch.nn.modules import module as torch_module
 from torch.utils.hooks import RemovableHandle
 
+from torch_bridge.compat import torch_private
 from torch_bridge.errors import Untraceable
 from torch_bridge.signature import objects
 from torch_bridge.signature.arguments import require_plain
@@ -27,10 +27,8 @@ from torch_bridge.signature.objects import MISSING, Identity, Value
 
 MAX_OBJECTS = 1_000_000
 
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_MODULE_BOOKKEEPING = frozenset(vars(torch.nn.Module())) - {
-    "training", "_parameters", "_buffers", "_modules", *_HOOKS,
-}  # fmt: skip
+_FOLLOWED = {"training", *torch_private.TABLES[:3], *torch_private.HOOKS}
+_MODULE_BOOKKEEPING = frozenset(vars(torch.nn.Module())) - _FOLLOWED
 _STATELESS = (torch.nn.Module, RemovableHandle)  # The latter counts all hooks of the process.
 _VIEWS = {type({}.keys()), type({}.values()), type({}.items()), types.MappingProxyType}
 # Objects of these packages are tools and not state: streams, locks, loggers, compiled functions.
@@ -43,7 +41,7 @@ _TOOLS = {
 
 def memory_of(tensor: torch.Tensor) -> tuple[Any, ...]:
     """Equal for tensors that are the same elements of the same memory."""
-    storage = tensor.untyped_storage()._cdata
+    storage = torch_private.storage_id(tensor.untyped_storage())
     place = tensor.storage_offset(), tensor.shape, tensor.stride()
     return storage, place, tensor.dtype, tensor.is_conj(), tensor.is_neg()
 
@@ -73,7 +71,7 @@ class Surroundings:
         self._lookups: dict[tuple[int, str], tuple[dict[str, Any], str, Any]] = {}
         self._modules: list[torch.nn.Module] = []
         self._pending = collections.deque(("root", root) for root in roots)
-        self._pending.extend((name, getattr(torch_module, f"_global{name}")) for name in _HOOKS)
+        self._pending.extend(torch_private.GLOBAL_HOOKS.items())
         while self._pending:
             label, value = self._pending.popleft()
             self.tokens.append((label, self._token(value)))

@@ -11,6 +11,7 @@ from torch import fx
 
 from torch_bridge.errors import BridgeError, BridgeWarning
 from torch_bridge.ir.graph import Spec, fingerprint, inputs_of
+from torch_bridge.ir.schemas import name_of
 from torch_bridge.ops.context import Target
 from torch_bridge.ops.registry import revision
 from torch_bridge.options import Options
@@ -31,7 +32,7 @@ def host_operators(graph: fx.Graph) -> dict[str, list[str]]:
     found: dict[str, dict[str, None]] = collections.defaultdict(dict)
     for node in graph.nodes:
         if node.meta.get("host"):
-            name = str(node.target) if hasattr(node.target, "_schema") else node.target.__name__
+            name = name_of(node.target)
             found[name][node.meta["where"]] = None
         for inner in node.args:
             if isinstance(inner, fx.Graph):

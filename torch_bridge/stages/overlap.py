@@ -3,6 +3,7 @@
 import torch
 
 from torch_bridge.capture.trace import Trace
+from torch_bridge.compat import torch_private
 from torch_bridge.errors import Untraceable
 from torch_bridge.ir.graph import inputs_of
 from torch_bridge.stages.frame import Frame
@@ -38,7 +39,7 @@ class OverlapCheck:
             tensor = frame.tensor(number)
             if not isinstance(tensor, torch.Tensor) or not tensor.numel():
                 continue
-            storage = tensor.untyped_storage()._cdata
+            storage = torch_private.storage_id(tensor.untyped_storage())
             group = groups.setdefault(storage, [])
             for other in (*group, *others.get(storage, ())):
                 if number in self._written or other in self._written:

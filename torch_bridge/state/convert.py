@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 import torch
-from jax._src.lib import _jax
 
+from torch_bridge.compat import jax_private, torch_private
 from torch_bridge.ir.dtypes import exact_dtype, torch_dtype
 
 CPU = torch.device("cpu")
@@ -27,7 +27,7 @@ class _Exporter:
         self.tensor = tensor
 
     def __dlpack__(self, **_: Any) -> Any:
-        return torch._C._to_dlpack(self.tensor)
+        return torch_private.to_dlpack(self.tensor)
 
 
 def host_view(tensor: torch.Tensor) -> np.ndarray:
@@ -54,7 +54,7 @@ def to_torch(array: Any, device: torch.device = CPU) -> torch.Tensor:
         platform == "cpu" or (platform == "gpu" and device.type == "cuda")
     ) and 0 not in array.shape:
         array.block_until_ready()
-        tensor = torch._C._from_dlpack(_jax.buffer_to_dlpack_managed_tensor(array))
+        tensor = torch_private.from_dlpack(jax_private.to_dlpack(array))
         return tensor if platform == "cpu" and device == CPU else tensor.to(device)
     return copy_to_torch(array, device)
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
+from torch_bridge.compat import torch_private
 from torch_bridge.errors import BridgeError
 from torch_bridge.state.mesh import assemble
 from torch_bridge.state.slot import Slot
@@ -116,17 +117,17 @@ def _compute_buffers(model: torch.nn.Module, names: list[str]) -> dict[str, torc
         module = model.get_submodule(path)
         owners = [model.get_submodule(path.rsplit(".", n)[0]) for n in range(path.count(".") + 1)]
         owner: Any = next((m for m in [*owners, model] if hasattr(m, "_init_weights")), None)
-        before = dict(module._buffers)
+        before = dict(torch_private.buffers_of(module))
         blank = torch.zeros_like(module.get_buffer(leaf), device="cpu")
         if owner is not None and all(t.is_meta for t in module.state_dict().values()):
-            module._buffers[leaf] = blank
+            torch_private.buffers_of(module)[leaf] = blank
             try:
                 with torch.no_grad(), torch.random.fork_rng(devices=[]), torch.device("cpu"):
                     owner._init_weights(module)
                 value = module.get_buffer(leaf)
             finally:
-                module._buffers.update(before)
-            if not value.is_meta and (value is not blank or blank._version):
+                torch_private.buffers_of(module).update(before)
+            if not value.is_meta and (value is not blank or torch_private.version(blank)):
                 computed[name] = value
                 continue
         raise BridgeError(

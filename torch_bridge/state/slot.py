@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import torch
 
+from torch_bridge.compat import torch_private
 from torch_bridge.errors import BridgeError, BridgeWarning
 from torch_bridge.state import watch
 from torch_bridge.state.convert import to_torch
@@ -19,7 +20,7 @@ _serials = itertools.count()
 
 def torch_version(tensor: torch.Tensor) -> int:
     """The counter of in-place writes, which inference tensors lack."""
-    return 0 if tensor.is_inference() else tensor._version
+    return 0 if tensor.is_inference() else torch_private.version(tensor)
 
 
 class Slot:

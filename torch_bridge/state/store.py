@@ -8,6 +8,7 @@ import jax
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
+from torch_bridge.compat import torch_private
 from torch_bridge.errors import BridgeError
 from torch_bridge.ir.dtypes import exact_dtype
 from torch_bridge.signature.surroundings import memory_of
@@ -182,7 +183,7 @@ class Store:
         made: dict[Slot, torch.Tensor] = {}
         for module in self.model.modules():
             places: Any
-            for places in (module._parameters, module._buffers):
+            for places in (torch_private.parameters_of(module), torch_private.buffers_of(module)):
                 for name, old in places.items():
                     if old is None or not old.is_meta:
                         continue

@@ -11,16 +11,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch._C._dynamo.guards import TensorGuards
 
-_C: Any = torch._C  # Its stubs lack these functions.
-_is_marked = _C._is_cow_tensor
+from torch_bridge.compat import torch_private
+
+_is_marked = torch_private.is_copy_on_write
 _generations = itertools.count(1)
 latest = 0  # The newest generation of any storage. Another watcher may have marked ours again.
 
 
 def _address_before_2_13(tensor: torch.Tensor) -> int:
-    return _C._data_address(tensor) + int(tensor.storage_offset()) * tensor.itemsize
+    return torch_private.data_address(tensor) + int(tensor.storage_offset()) * tensor.itemsize
 
 
 address = getattr(torch.Tensor, "const_data_ptr", _address_before_2_13)
@@ -56,21 +56,21 @@ def adopt_mapped_file(tensor: torch.Tensor) -> None:
     if storage.resizable() or not tensor.is_cpu or storage in _records:
         return
     record = _records[storage] = _Record()
-    can_move = hasattr(storage, "_swap_data_ptr_")  # Not in torch 2.11.
-    if can_move and _is_privately_mapped_file(_C._data_address(tensor)):
+    start = torch_private.data_address(tensor)
+    if torch_private.CAN_SWAP_MEMORY and _is_privately_mapped_file(start):
         record.former_memory = storage.clone()  # Kept mapped, in case a NumPy array points there.
-        storage._swap_data_ptr_(record.former_memory)
+        torch_private.swap_memory(storage, record.former_memory)
 
 
 def _mark(tensor: torch.Tensor, record: _Record) -> bool:
     storage = tensor.untyped_storage()
     # Its users are the tensor, this storage object, and perhaps a NumPy array that can write.
     exposed = not storage.resizable() and record.former_memory is None
-    if exposed and torch._C._storage_Use_Count(storage._cdata) > 2:
+    if exposed and torch_private.storage_users(torch_private.storage_id(storage)) > 2:
         return False
     try:
         with torch.no_grad():
-            torch._lazy_clone(tensor)
+            torch_private.lazy_clone(tensor)
     except RuntimeError:
         return False
     return True
@@ -144,7 +144,9 @@ class Geometry:
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
         self._tensors = list(tensors)
         self._addresses = list(map(address, tensors))
-        self._guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        self._guards = torch_private.TensorGuards(
+            *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
+        )
 
     def unchanged(self) -> bool:
         """False also when autocast or inference mode is not what it was."""

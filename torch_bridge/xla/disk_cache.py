@@ -1,6 +1,5 @@
 """Compiled programs on disk, keyed by exactly what XLA is given. It does not import torch."""
 
-import copy
 import functools
 import hashlib
 import importlib.metadata
@@ -13,6 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from torch_bridge.compat import jax_private
 from torch_bridge.errors import BridgeError, BridgeWarning
 from torch_bridge.xla.cache_folder import FORMAT, CacheFolder, CacheProblem
 from torch_bridge.xla.stats import Stats
@@ -34,7 +34,8 @@ def compile_or_load(
     if path is not None:
         limit = _limit()
         try:
-            lowered_for_cache, client = _with_caching_client(lowered, CacheFolder(path, limit))
+            caching = functools.partial(_CachingClient, folder=CacheFolder(path, limit))
+            lowered_for_cache, client = jax_private.with_client(lowered, caching)
             executable = lowered_for_cache.compile(compiler_options)
             hit, problems = client.hit, client.problems
         except Exception as error:  # If the program is at fault, the plain compile raises again.
@@ -63,21 +64,12 @@ def _limit() -> int:
     return int(text)
 
 
-def _with_caching_client(lowered: Any, folder: CacheFolder) -> tuple[Any, "_CachingClient"]:
-    """A copy of a lowered program that compiles through the cache.
+class _CachingClient:
+    """An XLA client that looks in a folder before it compiles.
 
     JAX's public ways to keep an executable are a pickle and a setting for the whole process.
-    Standing in for the client of this one compilation needs neither.
+    Standing in for the client of one compilation needs neither.
     """
-    lowered = copy.copy(lowered)
-    lowering = lowered._lowering = copy.copy(lowered._lowering)
-    client = _CachingClient(lowering.compile_args["backend"], folder)
-    lowering.compile_args = lowering.compile_args | {"backend": client}
-    return lowered, client
-
-
-class _CachingClient:
-    """An XLA client that looks in a folder before it compiles."""
 
     def __init__(self, client: Any, folder: CacheFolder) -> None:
         self._client, self._folder = client, folder
@@ -120,9 +112,7 @@ class _CachingClient:
 
 def _key(module: Any, devices: Any, options: Any, client: Any) -> str:
     """JAX's key covers the code without its source lines, options, flags, devices and jaxlib."""
-    from jax._src import cache_key  # Here, so that a JAX without it costs only the cache.
-
-    of_jax = cache_key.get(module, np.array(list(devices)), options, client)
+    of_jax = jax_private.cache_key(module, np.array(list(devices)), options, client)
     parts = FORMAT, of_jax, jax.__version__, _versions(), _processor()
     return hashlib.sha256(repr(parts).encode()).hexdigest()
 

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
-from jax._src.core import trace_state_clean
+
+from torch_bridge.compat import jax_private
 
 
 def program_mode() -> Any:
@@ -13,7 +14,7 @@ def program_mode() -> Any:
 
     A wrapper has its own placement, and JAX refuses arrays on any mesh but the one that is set.
     """
-    plain = trace_state_clean() and jax.sharding.get_abstract_mesh().empty
+    plain = jax_private.is_at_top_level() and jax.sharding.get_abstract_mesh().empty
     return jax.enable_x64() if plain else _at_top_level()
 
 

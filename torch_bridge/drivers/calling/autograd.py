@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from torch_bridge.capture.backward import COTANGENT
+from torch_bridge.compat import torch_private
 from torch_bridge.drivers.calling import second_order
 from torch_bridge.errors import BridgeError
 from torch_bridge.passes import partition
@@ -90,7 +91,7 @@ class _Call:
         # By position, the results that other results are computed from.
         self.intermediates: dict[int, weakref.ref[torch.Tensor]] = {}
         try:
-            self._versions = [tensor._version for tensor in self._tensors]
+            self._versions = [torch_private.version(tensor) for tensor in self._tensors]
         except (RuntimeError, AttributeError):
             self._versions = list(map(_version, self._tensors))
 
@@ -121,7 +122,7 @@ class _Call:
             result = reference()
             if result is None or result.grad_fn is not node or given.keys() == {position}:
                 continue
-            if result._backward_hooks:
+            if torch_private.gradient_hooks(result):
                 raise BridgeError(
                     "a result of the call has a gradient hook, which would miss what comes from "
                     "the call's other results. Use retain_grad(), or register the hook inside "
@@ -168,13 +169,13 @@ class CompiledCall(torch.autograd.Function):
         backward = call.gradients.backward
         given = {p: tensor for p, tensor in zip(backward.outputs, cotangents) if tensor is not None}
         wanted = [n for n, needed in zip(backward.inputs, ctx.needs_input_grad[2:]) if needed]
-        if not all(map(torch._C._has_storage, given.values())):
+        if not all(map(torch_private.has_storage, given.values())):
             raise BridgeError(
                 "batched gradients do not reach through a wrapped module. Leave out "
                 "vectorize=True or is_grads_batched=True, or use torch.func.jacrev"
             )
         gradients = call.differentiate(given, wanted, ctx) if given else {}
-        if not torch._C._autograd._get_current_graph_task_keep_graph():
+        if not torch_private.keeps_graph():
             ctx.call = None
         return None, None, *map(gradients.get, backward.inputs)
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import jax
 import torch
-from torch._C._dynamo.guards import TensorGuards
 
+from torch_bridge.compat import torch_private
 from torch_bridge.drivers.calling.variant import Variant
 from torch_bridge.signature.arguments import modes
 from torch_bridge.signature.template import TENSOR, Builder
@@ -41,7 +41,7 @@ class Repeat:
     def __init__(self, frame: Frame, variant: Variant) -> None:
         arguments = frame.arguments
         self._form = len(arguments.args), tuple(arguments.kwargs), modes()
-        self._guards = TensorGuards(
+        self._guards = torch_private.TensorGuards(
             *arguments.tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
         )
         self._store, self._scan, self._trace = frame.store, frame.scan, variant.trace

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from torch_bridge.capture.trace import Trace
+from torch_bridge.compat import torch_private
 from torch_bridge.errors import BridgeError
 from torch_bridge.ir.graph import inputs_of, outputs_of, spec_of
 from torch_bridge.signature import objects
@@ -14,7 +15,7 @@ from torch_bridge.signature.template import TENSOR, TUPLE
 from torch_bridge.stages.frame import Frame
 from torch_bridge.state.store import BUFFERS, PARAMS
 
-_OPERATORS = torch._ops.OperatorBase, torch._ops.OpOverloadPacket  # They fill caches on first use.
+_OPERATORS = torch_private.Operator, torch_private.Packet  # They fill caches on first use.
 
 
 def changed_state(frame: Frame, trace: Trace) -> tuple[dict[int, int], list[int]]:

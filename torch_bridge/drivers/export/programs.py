@@ -11,12 +11,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
-from jax._src import config
 from torch import fx
-from torch._dispatch.python import enable_python_dispatcher
 
 from torch_bridge.capture.inputs import Form
 from torch_bridge.capture.trace import ModelError, Request, Trace, capture
+from torch_bridge.compat import jax_private
+from torch_bridge.compat.torch_symbolic import python_dispatcher
 from torch_bridge.drivers.calling.eager import located
 from torch_bridge.drivers.export.changes import changed_state
 from torch_bridge.drivers.export.describe import describe
@@ -24,10 +24,18 @@ from torch_bridge.drivers.export.dimensions import Shapes
 from torch_bridge.drivers.export.expressions import Expression, evaluate
 from torch_bridge.drivers.export.scope import Scope
 from torch_bridge.drivers.export.structure import Node
-from torch_bridge.drivers.export.symbols import SYMBOLIC, Symbols
+from torch_bridge.drivers.export.symbols import Symbols
 from torch_bridge.errors import BridgeError, BridgeIndexError
 from torch_bridge.ir.dtypes import exact_dtype
-from torch_bridge.ir.graph import Spec, extract, has_condition, inputs_of, is_random, outputs_of
+from torch_bridge.ir.graph import (
+    SYMBOLIC,
+    Spec,
+    extract,
+    has_condition,
+    inputs_of,
+    is_random,
+    outputs_of,
+)
 from torch_bridge.ops.context import Condition, Target
 from torch_bridge.ops.lowering import Lowering, key_from_seed
 from torch_bridge.passes.pipeline import optimize
@@ -116,7 +124,7 @@ class Exporter:
                 return {"type": "array", "index": len(tensors) - 1}
 
             # Some composite operators take symbolic sizes only in their Python form.
-            with enable_python_dispatcher() if symbols.shape_env else contextlib.nullcontext():
+            with python_dispatcher() if symbols.shape_env else contextlib.nullcontext():
                 returned = engine.model(*args, **kwargs)
             described.append(describe(returned, "the result", leaf))
             return tensors
@@ -203,8 +211,8 @@ class Exporter:
         jitted = jax.jit(program, keep_unused=True)
         # Tracebacks would put this machine's paths into the program. These contexts are per thread.
         with (
-            config.include_full_tracebacks_in_locations(True),
-            config.traceback_in_locations_limit(0),
+            jax_private.full_tracebacks(True),
+            jax_private.traceback_limit(0),
         ):
             return jax.export.export(jitted, platforms=self._platforms)(*structs), conditions
 

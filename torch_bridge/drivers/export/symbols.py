@@ -5,14 +5,12 @@ from fractions import Fraction
 from typing import Any
 
 import sympy
-import torch
-from torch._dynamo.source import ConstantSource
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
+from torch_bridge.compat.torch_symbolic import ConstantSource, DimDynamic, ShapeEnv
 from torch_bridge.drivers.export.expressions import Expression
 from torch_bridge.errors import Untraceable
+from torch_bridge.ir.graph import SYMBOLIC
 
-SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _CLASSES = {
     "+": "Add",
     "*": "Mul",

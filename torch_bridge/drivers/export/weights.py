@@ -6,6 +6,7 @@ from typing import Any
 import safetensors.torch
 import torch
 
+from torch_bridge.compat import torch_private
 from torch_bridge.errors import BridgeError
 from torch_bridge.ir.dtypes import exact_dtype
 from torch_bridge.state.slot import Slot
@@ -61,9 +62,9 @@ class Weights:
                 raise BridgeError(f"{name} is on the meta device and has no values to export")
             value = value.cpu().resolve_conj().resolve_neg().contiguous()
             storage = value.untyped_storage()
-            if storage._cdata in storages or storage.nbytes() != value.nbytes:
+            if torch_private.storage_id(storage) in storages or storage.nbytes() != value.nbytes:
                 value = value.clone()  # safetensors refuses tensors that share a storage.
-            storages.add(storage._cdata)
+            storages.add(torch_private.storage_id(storage))
             if value.dtype not in _PORTABLE:
                 value = value.reshape(-1).view(torch.uint8).view(*value.shape, value.itemsize)
             tensors[name] = value

@@ -10,8 +10,8 @@ from typing import Any
 import jax
 import safetensors
 import torch
-from torch.utils._pytree import tree_map_only
 
+from torch_bridge.compat import torch_private
 from torch_bridge.drivers.export.coverage import Gap, cover
 from torch_bridge.drivers.export.describe import describe_arguments
 from torch_bridge.drivers.export.dimensions import Shapes
@@ -43,7 +43,9 @@ def export(
     if isinstance(dynamic_shapes, (torch.export.ShapesCollection, torch.export.AdditionalInputs)):
         dynamic_shapes = dynamic_shapes.dynamic_shapes(engine.model, args, kwargs)
     # One tensor in two places, as in `labels=input_ids`, is two inputs of the export.
-    arguments = Arguments(*tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs)))
+    arguments = Arguments(
+        *torch_private.pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs))
+    )
     if arguments.traced:
         raise BridgeError("export needs example arrays, and cannot run inside jax.jit")
     described = describe_arguments(arguments, engine.model.forward)

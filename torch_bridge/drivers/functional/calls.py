@@ -9,6 +9,7 @@ import jax
 import jax.extend
 import torch
 
+from torch_bridge.compat import torch_private
 from torch_bridge.drivers.functional import pure, state
 from torch_bridge.errors import BridgeError, BridgeWarning
 from torch_bridge.signature.arguments import Arguments
@@ -124,7 +125,11 @@ def _with_state(
         for name, entry in aliases:
             path, _, leaf = name.rpartition(".")
             module = model.get_submodule(path)
-            members: Any = module._parameters if leaf in module._parameters else module._buffers
+            members: Any = (
+                torch_private.parameters_of(module)
+                if leaf in torch_private.parameters_of(module)
+                else torch_private.buffers_of(module)
+            )
             old, new = members[leaf], state[entry]
             replaced.append((members, leaf, old))
             members[leaf] = new if new.is_floating_point() else new.to(old.dtype)

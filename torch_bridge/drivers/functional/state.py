@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
+from torch_bridge.compat import torch_private
 from torch_bridge.errors import BridgeError
 from torch_bridge.ir.dtypes import jax_dtype
 from torch_bridge.signature.surroundings import memory_of
@@ -56,7 +57,7 @@ def unregistered(frame: Frame) -> dict[str, torch.Tensor]:
     """
     store = frame.store
     named = store.tensors(PARAMS) | store.tensors(BUFFERS)
-    taken = {tensor.untyped_storage()._cdata for tensor in named.values()}
+    taken = {torch_private.storage_id(tensor.untyped_storage()) for tensor in named.values()}
     attributes = {
         id(member): f"{path}.{name}" if path else name
         for path, module in store.model.named_modules()
@@ -66,7 +67,7 @@ def unregistered(frame: Frame) -> dict[str, torch.Tensor]:
     for number, tensor in enumerate(frame.scan.tensors):
         plain = tensor.layout is torch.strided and tensor.grad_fn is None
         first = frame.scan.surroundings.first_alias[number] == number
-        if plain and first and tensor.untyped_storage()._cdata not in taken:
+        if plain and first and torch_private.storage_id(tensor.untyped_storage()) not in taken:
             found[attributes.get(id(tensor), f"<tensor {len(found)}>")] = tensor
     return found
 
@@ -103,11 +104,14 @@ def sources(frame: Frame) -> dict[int, int]:
 
 def refuse_stale_views(frame: Frame, read: Collection[Any], replaced: Collection[int]) -> None:
     """Raise if a graph reads a stored view of a tensor whose value lives elsewhere now."""
-    owners = {frame.tensor(n).untyped_storage()._cdata: frame.tensor(n) for n in replaced}
+    owners = {
+        torch_private.storage_id(frame.tensor(n).untyped_storage()): frame.tensor(n)
+        for n in replaced
+    }
     for number in read:
         if type(number) is int and number >= frame.given and number not in replaced:
             tensor = frame.tensor(number)
-            owner = owners.get(tensor.untyped_storage()._cdata)
+            owner = owners.get(torch_private.storage_id(tensor.untyped_storage()))
             if owner is not None and tensor.numel() and _overlap(tensor, owner):
                 raise BridgeError(
                     f"the model keeps a view of {frame.store.slot(owner).name}, which would not "

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from torch_bridge.capture.trace import Trace
+from torch_bridge.compat import torch_private
 from torch_bridge.drivers.functional import state
 from torch_bridge.drivers.training import batches, selection
 from torch_bridge.drivers.training.loss import capture_loss
@@ -71,7 +72,7 @@ class Variant:
         self._optimizer.prepare(self.params)
         slots = {n: store.slot(frame.tensor(n)) for n in program.layouts if n >= frame.given}
         for name, number in program.trained.items():
-            if frame.tensor(number)._backward_hooks:
+            if torch_private.gradient_hooks(frame.tensor(number)):
                 raise BridgeError(
                     f"{name} has a gradient hook, which a train step cannot run. Remove it, and "
                     "put what it does into the optax optimizer"

@@ -1,0 +1,85 @@
+"""Sees the operators that reach PyTorch's dispatcher, below autograd and autocast."""
+
+from typing import Any
+
+import torch
+
+from torch_bridge.capture import masked_writes, mutation, special
+from torch_bridge.capture.tracer import Tracer
+from torch_bridge.compat import torch_private
+from torch_bridge.errors import Untraceable
+from torch_bridge.ir.schemas import map_tensors, schema_of
+from torch_bridge.ops.registry import has_rule
+
+_UNRECORDED = ("prim", "profiler")
+
+
+class Dispatcher(Tracer):
+    """Gives each operator a rule if it has one, else a decomposition, else a place on the host."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self._paused or func.namespace in _UNRECORDED:
+            return func(*args, **kwargs)
+        with torch_private.no_function_modes():
+            if not self._decomposing:
+                self.recorder.here = self.recorder.origin()
+            if not isinstance(func, torch_private.Overload):
+                raise Untraceable(f"the higher-order operator {func} has no rule")
+            if func in special.CONSTANTS:
+                return special.lift(self, args[0])
+            named = map_tensors(self.inputs.stand_in, schema_of(func).bind(args, kwargs))
+            try:
+                return self.call(func, named)
+            except Exception as error:
+                self.failed_at = error, self.recorder.here["where"]
+                raise
+
+    def call(self, operator: Any, named: dict[str, Any]) -> Any:
+        schema = schema_of(operator)
+        if named.get("generator") is not None:
+            raise Untraceable(
+                f"the code at {self.recorder.here['where']} draws from a torch.Generator of its "
+                "own. Draw the numbers outside the model, or use the global generator"
+            )
+        if str(named.get("device")) == "meta":
+            named["device"] = torch.device("cpu")
+        args, kwargs = schema.arrange(named)
+        if schema.is_view and not isinstance(args[0], torch.Tensor):
+            args[0] = special.lift_number(self, args[0])
+        if operator in special.HANDLERS:
+            return special.HANDLERS[operator](self, *args, **kwargs)
+        if operator is torch.ops.aten.index.Tensor and masked_writes.applies(args[1]):
+            with self._inside(operator):
+                return masked_writes.values_gradient(*args)
+        if schema.is_composite and (
+            schema.is_view or schema.written or not has_rule(operator, args, kwargs)
+        ):
+            with self._inside(operator):
+                return operator.decompose(*args, **kwargs)
+        if schema.written:
+            return mutation.record_write(self, operator, named)
+        result, guessed = self.shapes(operator, args, kwargs)
+        if result is not None and not isinstance(result, (torch.Tensor, list, tuple)):
+            return result  # A question about shapes or strides.
+        if schema.is_view:
+            return mutation.record_view(self, operator, args, kwargs, result)
+        if not self._decomposing:
+            special.require_normal_scalars(self, args, result)
+        if has_rule(operator, args, kwargs):
+            return self.record(operator, args, kwargs, result, guessed)
+        decomposed = self.decompose(operator, args, kwargs)
+        if decomposed is NotImplemented:
+            return self.record(operator, args, kwargs, result, guessed, host=True)
+        return self._conform(decomposed, result)
+
+    def _conform(self, decomposed: Any, result: Any) -> Any:
+        """Give a decomposition's values the dtypes, strides and separate memory of the kernel's."""
+        if isinstance(decomposed, (list, tuple)) and isinstance(result, (list, tuple)):
+            parts = [self._conform(*pair) for pair in zip(decomposed, result)]
+            return parts if isinstance(result, list) else tuple(parts)
+        if not isinstance(decomposed, torch.Tensor) or result is None:
+            return None
+        if decomposed.shape != result.shape:
+            result = self.recorder.blank(decomposed.shape, None, result.dtype, result.device)
+        return self.recorder.bind(result, mutation.cast(self, decomposed, result.dtype))

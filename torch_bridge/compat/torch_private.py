@@ -1,0 +1,97 @@
+"""torch's private APIs."""
+
+from torch_bridge.compat import MEMBERS, member, private
+
+# Modes and the dispatcher
+DeviceContext = private("torch.utils._device:DeviceContext")
+DispatchKey = private("torch._C:DispatchKey")
+DispatchMode = private("torch.utils._python_dispatch:TorchDispatchMode")
+any_autocast = private("torch._C:_is_any_autocast_enabled")
+dispatch_depth = private("torch._C:_len_torch_dispatch_stack")
+dispatch_modes = private("torch.utils._python_dispatch:_get_current_dispatch_mode_stack")
+function_depth = private("torch._C:_len_torch_function_stack")
+function_modes = private("torch.overrides:_get_current_function_mode_stack")
+in_transform = private("torch._C:_are_functorch_transforms_active")
+no_autocast = private("torch._C:_DisableAutocast")
+no_dispatch_modes = private("torch.utils._python_dispatch:_disable_current_modes")
+no_function_modes = private("torch._C:DisableTorchFunction")
+pop_dispatch_mode = private("torch.utils._python_dispatch:_pop_mode")
+pop_function_mode = private("torch.overrides:_pop_mode")
+push_dispatch_mode = private("torch.utils._python_dispatch:_push_mode")
+push_function_mode = private("torch.overrides:_push_mode")
+set_grad_enabled = private("torch._C:_set_grad_enabled")
+
+# Operators
+Namespace = private("torch._ops:_OpNamespace")
+Operator = private("torch._ops:OperatorBase")
+Overload = private("torch._ops:OpOverload")
+Packet = private("torch._ops:OpOverloadPacket")
+assert_async = private("torch:_assert_async")
+decompositions = private("torch._decomp:decomposition_table")
+grouped_mm = private("torch:_grouped_mm")
+has_kernel = private("torch._C:_dispatch_has_kernel")
+has_kernel_for = private("torch._C:_dispatch_has_kernel_for_dispatch_key")
+pack_padded = private("torch:_pack_padded_sequence")
+pad_packed = private("torch:_pad_packed_sequence")
+reduction_number = private("torch.nn._reduction:get_enum")
+resolve_packet = private("torch._C:_jit_resolve_packet")
+call_kernel = member("Overload._op_dk")
+overload_of = member("CustomOp._opoverload")
+qualified_name = member("Packet._qualified_op_name")
+schema = member("Overload._schema")
+
+# Tensors without data
+FakeTensor = private("torch._subclasses.fake_tensor:FakeTensor")
+FakeTensorMode = private("torch._subclasses.fake_tensor:FakeTensorMode")
+NeedsShape = private("torch._subclasses.fake_tensor:DynamicOutputShapeException")
+NeedsValue = private("torch._subclasses.fake_tensor:DataDependentOutputException")
+Unsupported = private("torch._subclasses.fake_tensor:UnsupportedOperatorException")
+fake_tensor_log = private("torch._subclasses.fake_tensor:log")
+
+# Autograd
+current_node = private("torch._C:_current_autograd_node")
+keeps_graph = private("torch._C:_autograd._get_current_graph_task_keep_graph")
+next_node_number = private("torch._C:_autograd._get_sequence_nr")
+pop_saving_hooks = private("torch._C:_autograd._pop_saved_tensors_default_hooks")
+push_saving_hooks = private("torch._C:_autograd._push_saved_tensors_default_hooks")
+run_backward = private("torch.autograd.graph:_engine_run_backward")
+saving_hooks = private("torch._C:_autograd._top_saved_tensors_default_hooks")
+dual_level = member("forward_ad._current_level")
+gradient_hooks = member("Tensor._backward_hooks")
+input_metadata = member("Node._input_metadata")
+node_number = member("Node._sequence_nr")
+
+# Memory
+TensorGuards = private("torch._C._dynamo.guards:TensorGuards")
+data_address = private("torch._C:_data_address")
+dict_version = private("torch._C._dynamo.guards:dict_version")
+from_dlpack = private("torch._C:_from_dlpack")
+has_storage = private("torch._C:_has_storage")
+is_copy_on_write = private("torch._C:_is_cow_tensor")
+lazy_clone = private("torch:_lazy_clone")
+storage_users = private("torch._C:_storage_Use_Count")
+to_dlpack = private("torch._C:_to_dlpack")
+storage_id = member("Storage._cdata")
+version = member("Tensor._version")
+
+# Modules and nests
+apply_to_tensors = private("torch.nn:Module._apply")
+call_module = private("torch.nn:Module._call_impl")
+pytree = private("torch.utils._pytree")
+buffers_of = member("Module._buffers")
+parameters_of = member("Module._parameters")
+HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+TABLES = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
+_OVERRIDDEN = ("_apply", "_load_from_state_dict", "_named_members")
+MEMBERS.extend(f"Module.{name}" for name in (*HOOKS, *TABLES, *_OVERRIDDEN))
+GLOBAL_HOOKS = {name: private(f"torch.nn.modules.module:_global{name}") for name in HOOKS}
+
+# Not in every supported release: 2.11 cannot swap memory, and newer ones are removing TorchScript.
+CAN_SWAP_MEMORY = not isinstance(
+    swap_memory := private("torch:UntypedStorage._swap_data_ptr_", optional=True), type
+)
+ScriptModule = private("torch._C:ScriptModule", optional=True)
+script_members = private("torch._C:_jit_debug_module_iterators", optional=True)
+script_method = private("torch._C:ScriptModule._get_method", optional=True)
+script_method_names = private("torch._C:ScriptModule._method_names", optional=True)
+TRACED_MODULE = "_actual_script_module"  # Where the result of torch.jit.trace keeps its tensors.
