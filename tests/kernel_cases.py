@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 from unittest import mock
 
 import jax
@@ -13,11 +14,11 @@ from torch_bridge import JittableModule
 from torch_bridge.ir.dtypes import exact_dtype
 from torch_bridge.ir.graph import inputs_of
 from torch_bridge.kernels import attention, matmul
-from torch_bridge.ops import kernels
-from torch_bridge.ops.context import Target
 from torch_bridge.ops.lowering import Lowering
+from torch_bridge.options import Options
 from torch_bridge.passes.epilogues import fuse_epilogues
 from torch_bridge.signature.arguments import Arguments
+from torch_bridge.targets import TARGETS
 
 CUSTOM_CALLS = {"tpu": "tpu_custom_call", "cuda": "triton"}
 
@@ -26,7 +27,7 @@ CUSTOM_CALLS = {"tpu": "tpu_custom_call", "cuda": "triton"}
 def small_tiles(form="mosaic"):
     """The CPU interprets this form of the kernels, with tiles so small that tests need several."""
     with (
-        mock.patch.dict(kernels.FORMS, cpu=form),
+        mock.patch.dict(TARGETS, cpu=dataclasses.replace(TARGETS["cpu"], pallas=form)),
         mock.patch.dict(matmul.BLOCKS, {form: dict.fromkeys("mnk", 16)}),
         mock.patch.dict(attention.BLOCKS, {form: (32, 16), "xla": (16, 24)}),
     ):
@@ -76,7 +77,9 @@ def lowered_for(platform, module, *inputs):
     structs = [jax.ShapeDtypeStruct(spec.shape, exact_dtype(spec.dtype)) for spec in specs]
 
     def total(*arrays):
-        results = Lowering(Target(platform, kernels="pallas")).run(graph, *arrays)
+        results = Lowering(TARGETS[platform].under(Options(kernels="pallas"), "highest")).run(
+            graph, *arrays
+        )
         return sum(result.astype(np.float32).sum() for result in results)
 
     floats = [number for number, spec in enumerate(specs) if spec.dtype.is_floating_point]

@@ -17,10 +17,11 @@ aten = torch.ops.aten
 def _rules_restored():
     import torch_bridge.extension.jax_op  # noqa: F401  (Its rule has to outlive the test.)
 
-    before = {operator: list(rules) for operator, rules in registry._RULES.items()}
+    before = dict(registry._RULES)
     yield
     for operator in registry.REPLACED:
-        registry._RULES[operator] = before.get(operator, [])
+        del registry._RULES[operator, None]
+    registry._RULES.update(before)
     registry.REPLACED.clear()
 
 

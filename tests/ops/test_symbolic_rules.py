@@ -9,8 +9,9 @@ from torch.utils import _pytree as pytree
 import torch_bridge.ops  # noqa: F401  (registers the rules)
 from torch_bridge.ir.dtypes import jax_dtype
 from torch_bridge.ir.schemas import overloads, schema_of
-from torch_bridge.ops.context import Context, Target
-from torch_bridge.ops.registry import choose_rule
+from torch_bridge.ops.context import Context
+from torch_bridge.ops.registry import apply_rule
+from torch_bridge.targets import PORTABLE
 
 # The arguments, from a size n, floats x of shape (n, 4), and indices i of shape (n,) below 2.
 CALLS = {
@@ -74,10 +75,10 @@ def _lowered(name, x, i):
         return jax.ShapeDtypeStruct(shape, jax_dtype(small.dtype))
 
     small, large = (pytree.tree_leaves(_eager(name, size)) for size in (5, 6))
-    ctx = Context(Target("any"), list(map(struct, small, large)), "", [], None, None)
+    ctx = Context(PORTABLE, list(map(struct, small, large)), "", [], None, None)
     schema = schema_of(operator)
     args, kwargs = schema.arrange(schema.bind(CALLS[name](n, x, i), {}))
-    return jax.tree.leaves(choose_rule(operator, ctx, args, kwargs)(ctx, *args, **kwargs))
+    return jax.tree.leaves(apply_rule(operator, ctx, args, kwargs))
 
 
 @pytest.mark.filterwarnings("error")

@@ -11,7 +11,6 @@ from torch import nn
 from torch_bridge import JittableModule
 from torch_bridge.ir.graph import inputs_of, pruned
 from torch_bridge.ops.channels_last import convolution
-from torch_bridge.ops.context import Target
 from torch_bridge.ops.linear import linear
 from torch_bridge.ops.lowering import Lowering
 from torch_bridge.passes.batch_norm import fold_batch_norm
@@ -22,6 +21,7 @@ from torch_bridge.passes.simplify import simplify
 from torch_bridge.passes.used_rows import keep_used_rows
 from torch_bridge.signature.arguments import Arguments
 from torch_bridge.state.convert import host_copy, to_torch
+from torch_bridge.targets import TARGETS
 
 aten = torch.ops.aten
 
@@ -35,7 +35,7 @@ def operators_after(transform, model, *args):
     graph = transform(graph, range(len(args), 10_000))
     with jax.enable_x64():
         inputs = [host_copy(frame.tensor(node.meta["source"])) for node in inputs_of(graph)]
-        (result,) = jax.jit(lambda *arrays: Lowering(Target("cpu")).run(graph, *arrays))(*inputs)
+        (result,) = jax.jit(lambda *arrays: Lowering(TARGETS["cpu"]).run(graph, *arrays))(*inputs)
         same(to_torch(result), model(*args))
     return [node.target for node in graph.nodes if node.op == "call_function"]
 

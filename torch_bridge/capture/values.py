@@ -11,9 +11,9 @@ from torch import fx
 from torch_bridge.compat import torch_private
 from torch_bridge.errors import Untraceable
 from torch_bridge.ir.graph import SYMBOLIC, ancestors, extract, inputs_of
-from torch_bridge.ops.context import Target
 from torch_bridge.ops.lowering import Lowering, key_from_seed
 from torch_bridge.state.convert import host_copy, to_torch
+from torch_bridge.targets import PORTABLE
 
 _RESHAPES = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
 
@@ -77,5 +77,5 @@ class Evaluator:
         alone = extract(node.graph, [node], cut={given: given for given in node.all_input_nodes})
         with jax.enable_x64():
             inputs = [host_copy(self._values[given.meta["source"]]) for given in inputs_of(alone)]
-            (drawn,) = Lowering(Target("any"), key_from_seed(seed)).run(alone, *inputs)
+            (drawn,) = Lowering(PORTABLE, key_from_seed(seed)).run(alone, *inputs)
             return jax.tree.map(to_torch, drawn)

@@ -18,9 +18,10 @@ from torch_bridge.errors import BridgeError
 from torch_bridge.ir.dtypes import exact_dtype, torch_dtype
 from torch_bridge.kernels.jaxprs import equations
 from torch_bridge.ops.arrays import cast, is_exact
-from torch_bridge.ops.context import Context, Target
+from torch_bridge.ops.context import Context
 from torch_bridge.ops.registry import rule
 from torch_bridge.state.convert import CPU, host_copy, to_torch
+from torch_bridge.targets import Target, target_of
 
 _DOUBLES = {np.dtype(np.float64): np.float32, np.dtype(np.complex128): np.complex64}
 _WIDE = (*_DOUBLES, np.dtype(np.int64), np.dtype(np.uint64))
@@ -39,7 +40,7 @@ def call_for(target: Target, name: str, function: Callable[..., Any], *arrays: A
     """Call a user's jitted function of arrays in the way that its Pallas kernels need."""
     jaxpr = function.trace(*arrays).jaxpr  # type: ignore[attr-defined]
     kernels = [e for e in equations(jaxpr, ["shard_map"]) if e.primitive.name == "pallas_call"]
-    if target.platform == "cpu" and not all(kernel.params["interpret"] for kernel in kernels):
+    if target.interprets_pallas and not all(kernel.params["interpret"] for kernel in kernels):
         raise BridgeError(
             f"{name} has a Pallas kernel, which the CPU can only interpret. Give pallas_call "
             'interpret=jax.default_backend() == "cpu"'
@@ -139,7 +140,7 @@ def _device(tensors: Sequence[torch.Tensor]) -> torch.device:
 def _run(tensors: Sequence[torch.Tensor], number: int) -> list[torch.Tensor]:
     arrays = [host_copy(tensor) for tensor in tensors]
     with jax.core.eval_context():  # PyTorch may be called from a function that JAX is tracing.
-        results = _ROUTINES[number].evaluate(Target(jax.default_backend()), arrays)
+        results = _ROUTINES[number].evaluate(target_of(jax.devices()[0]), arrays)
         return [to_torch(result, _device(tensors)) for result in results]
 
 

@@ -36,9 +36,7 @@ def register_rule(operator: Any, function: Callable[..., Any] | None = None) -> 
         for overload in operators:
             if is_taken_apart(overload):
                 keep_whole(overload)
-            lower = functools.partial(_lower, overload, function)
-            rule(overload)(lower)
-            rule(overload, override=lambda *args, **kwargs: True)(lower)  # Ahead of the kernels.
+            rule(overload)(functools.partial(_lower, overload, function))
             REPLACED.add(overload)
         return function
 

@@ -43,7 +43,7 @@ def run_in_pallas(sweep: Sweep, backend: Backend) -> list[Array]:
             out_specs=[_block_spec(sweep, grid, x.shape, axes) for x, axes in outputs],
             scratch_shapes=scratch,
             compiler_params=parameters,
-            interpret=backend.on_cpu,
+            interpret=backend.interpreted,
             name=sweep.name,
         )(*(array for array, _ in operands))
 

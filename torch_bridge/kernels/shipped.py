@@ -53,7 +53,7 @@ def _settings(attention: Attention) -> Iterator[None]:
     """What the kernels have to be traced under, in the backward pass too."""
     from jax.experimental.pallas.tpu import force_tpu_interpret_mode
 
-    interpret: Any = attention.backend.on_cpu or None
+    interpret: Any = attention.backend.interpreted or None
     with jax.enable_x64(False), force_tpu_interpret_mode(interpret):
         yield
 

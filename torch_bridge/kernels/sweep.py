@@ -20,7 +20,7 @@ class Backend:
     """How a sweep runs."""
 
     form: str  # "mosaic" or "triton", which are Pallas for a TPU and for a GPU, or "xla".
-    on_cpu: bool  # Then Pallas is interpreted.
+    interpreted: bool  # Then Pallas runs in its interpreter, and tiles are multiplied widened.
     precision: lax.Precision
 
     def block(self, size: int, most: int | None = None) -> int:
@@ -36,7 +36,7 @@ class Backend:
         """The product of two tiles over these axes, in the dtype that it is accumulated in."""
         dtype = accumulator(right.dtype)
         left = left.astype(right.dtype)
-        if self.on_cpu:
+        if self.interpreted:
             left, right = left.astype(dtype), right.astype(dtype)
         precision = self.precision if right.dtype == dtype else lax.Precision.DEFAULT
         return lax.dot_general(left, right, ((axes[:1], axes[1:]), ((), ())), precision, dtype)

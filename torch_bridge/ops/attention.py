@@ -12,6 +12,7 @@ from torch_bridge.ops.arrays import broadcast, cast, is_empty, operands, select,
 from torch_bridge.ops.context import Context
 from torch_bridge.ops.matmul import contract
 from torch_bridge.ops.registry import rule
+from torch_bridge.targets import Kernel
 
 
 def _scores(ctx: Context, query: Array, key: Array, mask: Any, causal: bool, scale: Any) -> Array:
@@ -23,7 +24,7 @@ def _scores(ctx: Context, query: Array, key: Array, mask: Any, causal: bool, sca
         if key.shape[:-2] != query.shape[:-2]
         else query
     )
-    if ctx.target.platform == "cpu" and key.shape[-2] == 1:  # XLA compiles each such dot anew.
+    if ctx.has(Kernel.SINGLE_KEY) and key.shape[-2] == 1:
         scores = lax.reduce_sum(lax.mul(widen(grouped), widen(key)), (rank - 1,))
     else:
         scores = contract(ctx, grouped, key, (((rank - 1,), (rank - 1,)), (batch, batch)))

@@ -14,7 +14,7 @@ from jax import Array, lax
 from torch_bridge.ir import graph
 from torch_bridge.ops.arrays import cast, is_empty, is_exact
 from torch_bridge.ops.context import Context
-from torch_bridge.ops.registry import choose_rule, decomposition, rule
+from torch_bridge.ops.registry import apply_rule, decomposition, rule
 
 _ROUNDING = 8  # In units of the last place: PyTorch computed the expected value, XLA the observed.
 
@@ -53,8 +53,9 @@ def _memory_order(layout: Sequence[int]) -> list[int]:
     return sorted(range(len(layout)), key=lambda axis: -layout[axis])
 
 
-def _addresses(shape: Sequence[int], strides: Sequence[int], offset: int) -> Array:
-    addresses = jnp.full(shape, offset, int)
+def _addresses(ctx: Context, base: Array, shape: Any, strides: Any, offset: int) -> Array:
+    narrow = ctx.target.index_bits == 32 and max(base.size, *strides, offset) < 2**31
+    addresses = jnp.full(shape, offset, np.int32 if narrow else int)
     for axis, stride in enumerate(strides):
         addresses += stride * lax.broadcasted_iota(addresses.dtype, shape, axis)
     return addresses
@@ -75,7 +76,7 @@ def _strided_read(ctx: Context, base: Array, layout: Sequence[int], *view: Any) 
     if dense:
         run = memory[offset : offset + math.prod(shape)].reshape(sizes)
         return lax.transpose(run, np.argsort(order).tolist())
-    return memory[_addresses(*view)]
+    return memory[_addresses(ctx, base, *view)]
 
 
 @rule(graph.strided_write)
@@ -84,7 +85,7 @@ def _strided_write(
 ) -> Array:
     order = _memory_order(layout)
     laid_out = lax.transpose(base, order)
-    memory = laid_out.ravel().at[_addresses(*view)].set(value)
+    memory = laid_out.ravel().at[_addresses(ctx, base, *view)].set(value)
     return lax.transpose(memory.reshape(laid_out.shape), np.argsort(order).tolist())
 
 
@@ -111,9 +112,7 @@ def _pullback(
         for number, value in zip(wanted, chosen):
             given[arrays[number]] = value
         call = jax.tree.unflatten(structure, given)
-        results = jax.tree.leaves(
-            choose_rule(operator, inner, call, kwargs)(inner, *call, **kwargs)
-        )
+        results = jax.tree.leaves(apply_rule(operator, inner, call, kwargs))
         return [cast(y, c.dtype) for y, c in zip(results, cotangents) if not is_exact(c.dtype)]
 
     _, pull_back = jax.vjp(forward, *(leaves[arrays[number]] for number in wanted))

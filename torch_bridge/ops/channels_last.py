@@ -15,7 +15,7 @@ from torch_bridge.ops.arrays import broadcast, cast, maximum, operands, unreduce
 from torch_bridge.ops.context import Context
 from torch_bridge.ops.convolution import convolve, windows_of
 from torch_bridge.ops.normalization import affine
-from torch_bridge.ops.registry import choose_rule, rule
+from torch_bridge.ops.registry import apply_rule, rule
 from torch_bridge.ops.windows import all_slices, per_axis
 
 
@@ -88,7 +88,6 @@ def per_channel(ctx: Context, x: Array, operator: Any, args: Any, results: int) 
     inner = dataclasses.replace(ctx, out=out if results > 1 else out[0])
 
     def one(channel: Array) -> Array:
-        given = channel[:, None], *args
-        return jax.tree.leaves(choose_rule(operator, inner, given, {})(inner, *given))[0][:, 0]
+        return jax.tree.leaves(apply_rule(operator, inner, (channel[:, None], *args), {}))[0][:, 0]
 
     return jax.vmap(one, in_axes=3, out_axes=3)(x)

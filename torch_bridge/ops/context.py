@@ -9,17 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from torch_bridge.errors import BridgeError, BridgeIndexError
-
-
-@dataclasses.dataclass(frozen=True)
-class Target:
-    """What a graph is lowered for."""
-
-    platform: str  # "cpu", "cuda" or "tpu"; "any" if one program has to serve several.
-    matmul_precision: str = "highest"  # As torch.get_float32_matmul_precision() gives it.
-    checks: bool = True
-    kernels: str = "auto"
-    mesh: Any = None
+from torch_bridge.targets import Kernel, Target
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,8 +52,11 @@ class Context:
     @property
     def precision(self) -> jax.lax.Precision:
         """The precision of matrix products and convolutions, after torch's setting."""
-        exact = self.target.matmul_precision == "highest"
-        return jax.lax.Precision.HIGHEST if exact else jax.lax.Precision.DEFAULT
+        return self.target.precisions[self.target.matmul_precision]
+
+    def has(self, kernel: Kernel) -> bool:
+        """Whether the target wants this way of computing."""
+        return kernel in self.target.kernels
 
     def key(self) -> jax.Array:
         """The random key of this node."""

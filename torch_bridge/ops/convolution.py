@@ -15,6 +15,7 @@ from torch_bridge.ops.context import Context
 from torch_bridge.ops.matmul import contract, same_dtypes
 from torch_bridge.ops.registry import rule
 from torch_bridge.ops.windows import Window, all_slices, per_axis
+from torch_bridge.targets import Kernel
 
 _MOST_TAPS = 49  # Each tap is a slice in the program.
 
@@ -37,8 +38,8 @@ def _times(ctx: Context, x: Array, matrix: Array, axis: int) -> Array:
     return contract(ctx, x, matrix, (((x.ndim - 1,), (axis,)), ((), ())))
 
 
-def _on_cpu(ctx: Context, x: Array, kernel: Array, geometry: Any, groups: int) -> Array | None:
-    """The convolution in a form that is faster there than XLA's own, if there is one."""
+def _by_slices(ctx: Context, x: Array, kernel: Array, geometry: Any, groups: int) -> Array | None:
+    """The convolution in a form that needs no convolution of XLA's, if there is one."""
     *sizes, _, outputs = kernel.shape
     windows = windows_of(x, sizes, *geometry)
     if groups == math.prod(sizes) == 1:
@@ -55,10 +56,11 @@ def convolve(
     dilation: Sequence[int], groups: int, spread: Sequence[int] | None = None,
 ) -> Array:  # fmt: skip
     """[batch, *space, channels] with a kernel [*space, in, out]. `spread` dilates the input."""
-    if ctx.target.platform == "cpu":
+    if ctx.has(Kernel.CONVOLUTION_BY_SLICES) and spread is None:
         geometry = stride, [low for low, _ in padding], dilation
-        if spread is None and (result := _on_cpu(ctx, x, kernel, geometry, groups)) is not None:
+        if (result := _by_slices(ctx, x, kernel, geometry, groups)) is not None:
             return result
+    if kernel.dtype.name not in ctx.target.narrow_convolutions:
         x, kernel = widen(x), widen(kernel)
     space = "DHW"[2 - x.ndim :]
     layouts = (f"N{space}C", f"{space}IO", f"N{space}C")
@@ -78,8 +80,9 @@ def _convolution(
     stride, padding, dilation = (per_axis(values, rank) for values in (stride, padding, dilation))
     space = tuple(range(2, rank + 2))
     x = lax.transpose(x, (0, *space, 1))
-    on_cpu = ctx.target.platform == "cpu" and ctx.target.mesh is None
-    windows = windows_of(x, weight.shape[2:], stride, padding, dilation) if on_cpu else []
+    slices = ctx.has(Kernel.CONVOLUTION_BY_SLICES) and ctx.target.mesh is None
+    windows = windows_of(x, weight.shape[2:], stride, padding, dilation) if slices else []
+    places = x.shape[0] * math.prod(window.count for window in windows)
     if transposed:
         # The same as a plain convolution of the dilated input with the flipped kernel.
         kernel = lax.rev(weight, space).reshape(groups, -1, *weight.shape[1:])
@@ -88,9 +91,7 @@ def _convolution(
         reach = [d * (k - 1) - p for d, k, p in zip(dilation, weight.shape[2:], padding)]
         edges = [(low, low + more) for low, more in zip(reach, per_axis(output_padding, rank))]
         y = convolve(ctx, x, kernel, [1] * rank, edges, dilation, groups, stride)
-    elif on_cpu and keeps_kernel(
-        weight.shape, x.shape[0] * math.prod(w.count for w in windows), groups
-    ):
+    elif slices and keeps_kernel(weight.shape, places, groups):
         patches = jnp.stack(all_slices(x, windows, 0), -1)
         y = _times(ctx, lax.collapse(patches, rank + 1), lax.collapse(weight, 1), 1)
     else:

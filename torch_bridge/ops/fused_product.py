@@ -13,11 +13,12 @@ from torch import fx
 
 from torch_bridge.ir.graph import Spec, extract, fingerprint, inputs_of, outputs_of
 from torch_bridge.kernels.matmul import Product
-from torch_bridge.ops.context import Context, Target
+from torch_bridge.ops.context import Context
 from torch_bridge.ops.kernels import backend_of, fit_pallas
 from torch_bridge.ops.lowering import Lowering
 from torch_bridge.ops.matmul import contract
 from torch_bridge.ops.registry import rule
+from torch_bridge.targets import Kernel, Target
 
 
 def fused_product(
@@ -63,7 +64,7 @@ def _fits(
     return fit_pallas(ctx, left, right, *operands)
 
 
-@rule(fused_product, override=_fits)
+@rule(fused_product, supports=_fits, kernel=Kernel.PALLAS)
 def _in_pallas(
     ctx: Context, left: Array, right: Array, contracted: Any, epilogue: fx.Graph, operands: Any
 ) -> Any:

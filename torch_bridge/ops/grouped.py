@@ -15,6 +15,7 @@ from torch_bridge.compat import torch_private
 from torch_bridge.ir.dtypes import accumulator
 from torch_bridge.ops.context import Context
 from torch_bridge.ops.registry import rule
+from torch_bridge.targets import Kernel
 
 _LARGEST_TILE = 256
 
@@ -115,7 +116,7 @@ def _product(
     tiles = _Tiles(ctx.precision, transposed)
     if right.ndim == 2:
         return _outer(tiles, left.T, right.T if transposed else right, ends)
-    if ctx.target.platform == "tpu" or not isinstance(rows, int):
+    if ctx.has(Kernel.RAGGED_DOT) or not isinstance(rows, int):
         return lax.ragged_dot(left, right.mT if transposed else right, sizes, ctx.precision)
     return _apply(tiles, left, right, ends)
 

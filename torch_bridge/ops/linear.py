@@ -10,6 +10,7 @@ from torch_bridge.ops.arrays import cast, operands
 from torch_bridge.ops.context import Context
 from torch_bridge.ops.matmul import contract
 from torch_bridge.ops.registry import rule
+from torch_bridge.targets import Kernel
 
 _ROWS_BY_ROWS = ((1,), (1,)), ((), ())
 _FEW_ROWS, _LARGE = 32, 2**16
@@ -22,7 +23,7 @@ def _plus_column(y: Array, bias: Array | None) -> Array:
 def linear(ctx: Context, x: Array, weight: Array, bias: Array | None, rows: bool) -> Array:
     """`x @ weight + bias`, where the weight is [out, in] if `rows` and else [in, out]."""
     count = x.shape[0]
-    if ctx.target.platform == "cpu" and rows and 1 < count <= _FEW_ROWS and weight.size >= _LARGE:
+    if ctx.has(Kernel.FEW_ROWS) and rows and 1 < count <= _FEW_ROWS and weight.size >= _LARGE:
         # XLA packs the right factor on each call, so that had better be the small one. Without
         # the barrier it would swap them back.
         x = lax.pad(x, cast(0, x.dtype), [(0, -count % 16 if count > 16 else 0, 0), (0, 0, 0)])

@@ -15,9 +15,10 @@ from torch import fx
 from torch_bridge.errors import BridgeError, Untraceable
 from torch_bridge.ir.dtypes import jax_dtype
 from torch_bridge.ir.graph import Spec, inputs_of
-from torch_bridge.ops.context import Condition, Context, Target
+from torch_bridge.ops.context import Condition, Context
 from torch_bridge.ops.host import run_on_host
-from torch_bridge.ops.registry import choose_rule
+from torch_bridge.ops.registry import apply_rule
+from torch_bridge.targets import Target
 
 
 @dataclasses.dataclass
@@ -88,7 +89,7 @@ class Lowering:
                 if meta.get("host"):
                     result = run_on_host(ctx, node, args, kwargs)
                 else:
-                    result = choose_rule(node.target, ctx, args, kwargs)(ctx, *args, **kwargs)
+                    result = apply_rule(node.target, ctx, args, kwargs)
                 if meta.get("guess") and len(self.conditions) == reported:
                     raise ValueError("its shape depends on values, but it set no guard")
                 return _cast(self._restate(result, out, where) if self.dimension else result, out)

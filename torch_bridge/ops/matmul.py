@@ -21,7 +21,7 @@ def same_dtypes(*args: Any, **_: Any) -> bool:
 def contract(ctx: Context, left: Array, right: Array, dimensions: Any) -> Array:
     """`dot_general` at torch's precision. The result is in the dtype that it is accumulated in."""
     dtype = accumulator(left.dtype)
-    if is_float(left.dtype) and ctx.target.platform == "cpu" and left.dtype != "bfloat16":
+    if is_float(left.dtype) and left.dtype.name not in ctx.target.narrow_products:
         left, right = cast(left, dtype), cast(right, dtype)
     return lax.dot_general(left, right, dimensions, ctx.precision, dtype)
 

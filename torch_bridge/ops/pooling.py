@@ -23,6 +23,7 @@ from torch_bridge.ops.windows import (
     pull_back,
     take,
 )
+from torch_bridge.targets import Fault, Kernel
 
 Ints = Sequence[int]
 
@@ -52,8 +53,7 @@ def _flat(x: Array, rank: int) -> Array:
 
 
 def _by_slices(ctx: Context, windows: Sequence[Window]) -> bool:
-    """XLA's windowed reduction is slow on the CPU, and the best choice elsewhere."""
-    return ctx.target.platform == "cpu" and math.prod(w.kernel for w in windows) <= FEW_TAPS
+    return ctx.has(Kernel.POOLING_BY_SLICES) and math.prod(w.kernel for w in windows) <= FEW_TAPS
 
 
 def _reduce(ctx: Context, x: Array, windows: Sequence[Window], fill: Any, combine: Any) -> Array:
@@ -114,7 +114,7 @@ def _pick(x: Array, index: Array, rank: int) -> Array:
 @_ranked("max_pool{}d_with_indices")
 def _max_pool(rank: int, ctx: Context, x: Array, *geometry: Any) -> tuple[Array, Array]:
     windows = _windows(rank, x.shape, ctx.shape, *geometry[:4])
-    larger = lax.max if ctx.target.platform in ("cuda", "tpu") else maximum
+    larger = maximum if Fault.MAX_DROPS_NAN in ctx.target.faults else lax.max
 
     # The values do not read the indices, which are dead code in inference. The derivative does:
     # torch gives a tie's whole gradient to one element, where JAX would share it out.

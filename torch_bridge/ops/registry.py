@@ -1,34 +1,30 @@
 """The one table from ATen operators to JAX rules, and to decompositions of our own."""
 
-import dataclasses
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from torch_bridge.ir.schemas import overloads
+from torch_bridge.targets import Kernel
 
 Operator = Any  # A torch OpOverload, or a plain function that a pass puts in a graph.
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-@dataclasses.dataclass(frozen=True)
-class Rule:
-    """One way to lower an operator."""
+class Rule(NamedTuple):
+    """One way to lower an operator, and the test of whether it takes a call."""
 
     lower: Callable[..., Any]
-    supports: Callable[..., bool] | None = None
-    override: Callable[..., bool] | None = None
+    takes: Callable[..., bool] | None
 
 
-_RULES: dict[Operator, list[Rule]] = {}
+_RULES: dict[tuple[Operator, Kernel | None], Rule] = {}  # None stands for the generic rule.
 _DECOMPOSITIONS: dict[Operator, Callable[..., Any]] = {}
 REPLACED: set[Operator] = set()  # Their rule is a user's, so passes leave their nodes alone.
 _revision = 0
 
 
 def rule(
-    *operators: Any,
-    supports: Callable[..., bool] | None = None,
-    override: Callable[..., bool] | None = None,
+    *operators: Any, supports: Callable[..., bool] | None = None, kernel: Kernel | None = None
 ) -> Callable[[Function], Function]:
     """Register `function(ctx, *args, **kwargs)` as the lowering of the operators.
 
@@ -37,8 +33,9 @@ def rule(
     lowering casts what it returns to the dtypes that torch gives.
 
     `supports(*args, **kwargs)` sees the call at capture, with torch tensors that have no data. If
-    it says no, the call is decomposed, or runs on the host. `override(ctx, *args, **kwargs)` marks
-    a rule that replaces the generic one only when it says yes, such as a platform's kernel.
+    it says no, the call is decomposed, or runs on the host. A rule that names a `kernel` comes
+    before the generic one on the targets that list it. Its `supports` is asked when the call is
+    lowered, with the rule's own arguments.
     """
 
     def register(function: Function) -> Function:
@@ -46,7 +43,7 @@ def rule(
         _revision += 1
         for operator in operators:
             for overload in overloads(operator):
-                _RULES.setdefault(overload, []).insert(0, Rule(function, supports, override))
+                _RULES[overload, kernel] = Rule(function, supports)
         return function
 
     return register
@@ -67,24 +64,19 @@ def decomposition(*operators: Any) -> Callable[[Function], Function]:
     return register
 
 
-def _generic(operator: Operator) -> Rule | None:
-    return next((rule for rule in _RULES.get(operator, ()) if rule.override is None), None)
-
-
 def has_rule(operator: Operator, args: Any, kwargs: Any) -> bool:
-    """Whether a rule takes this call."""
-    found = _generic(operator)
-    return found is not None and (found.supports is None or found.supports(*args, **kwargs))
+    """Whether a generic rule takes this call."""
+    found = _RULES.get((operator, None))
+    return found is not None and (found.takes is None or found.takes(*args, **kwargs))
 
 
-def choose_rule(operator: Operator, ctx: Any, args: Any, kwargs: Any) -> Callable[..., Any]:
-    """The newest override that wants this call, or else the newest generic rule."""
-    for candidate in _RULES[operator]:
-        if candidate.override is not None and candidate.override(ctx, *args, **kwargs):
-            return candidate.lower
-    generic = _generic(operator)
-    assert generic is not None
-    return generic.lower
+def apply_rule(operator: Operator, ctx: Any, args: Any, kwargs: Any) -> Any:
+    """Lower a call by a user's rule, else the target's first kernel that takes it, else ours."""
+    for kernel in () if operator in REPLACED else ctx.target.kernels:
+        found = _RULES.get((operator, kernel))
+        if found is not None and (found.takes is None or found.takes(ctx, *args, **kwargs)):
+            return found.lower(ctx, *args, **kwargs)
+    return _RULES[operator, None].lower(ctx, *args, **kwargs)
 
 
 def own_decomposition(operator: Operator) -> Callable[..., Any] | None:

@@ -24,6 +24,7 @@ from torch_bridge.ops.arrays import (
 from torch_bridge.ops.context import Context
 from torch_bridge.ops.indexing import checked, take_along
 from torch_bridge.ops.registry import rule
+from torch_bridge.targets import Kernel
 
 Pair = tuple[Array, Array]  # Values, and their positions in the input.
 
@@ -41,7 +42,7 @@ def _integer_keys(x: Array) -> Array:
 def ascending(ctx: Context, x: Array, dim: int) -> Pair:
     """A stable sort."""
     order = lax.broadcasted_iota(np.int32, x.shape, dim)
-    packs = ctx.target.platform == "cpu" and jax.enable_x64.value and not is_empty(x.shape)
+    packs = ctx.has(Kernel.PACKED_SORT) and jax.enable_x64.value and not is_empty(x.shape)
     if not packs or accumulator(x.dtype) != np.float32:
         return lax.sort_key_val(x, order, dim)
     # On the CPU, one array of integers sorts four times as fast as floats with their positions.

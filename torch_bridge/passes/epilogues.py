@@ -11,9 +11,7 @@ from torch import fx
 
 from torch_bridge.ir.graph import Spec, add_input, add_node, inputs_of, pruned
 from torch_bridge.ir.schemas import overloads
-from torch_bridge.ops.context import Target
 from torch_bridge.ops.fused_product import fused_product
-from torch_bridge.ops.kernels import uses_pallas
 from torch_bridge.ops.registry import REPLACED
 
 aten = torch.ops.aten
@@ -27,11 +25,6 @@ _NAMES = """
     threshold threshold_backward where.self
 """
 _ELEMENTWISE = {overload for name in _NAMES.split() for overload in overloads(name)}
-
-
-def wants_epilogues(target: Target) -> bool:
-    """Whether a kernel will take the epilogues. XLA finds its own."""
-    return uses_pallas(target)
 
 
 def fuse_epilogues(graph: fx.Graph) -> fx.Graph:

@@ -6,10 +6,9 @@ from typing import Any
 from torch import fx
 
 from torch_bridge.ir.graph import Spec, pruned
-from torch_bridge.ops.context import Target
 from torch_bridge.passes.batch_norm import fold_batch_norm
 from torch_bridge.passes.channels_last import channels_last
-from torch_bridge.passes.epilogues import fuse_epilogues, wants_epilogues
+from torch_bridge.passes.epilogues import fuse_epilogues
 from torch_bridge.passes.hoist import hoist
 from torch_bridge.passes.precision import multiply_in_bfloat16, quantize_weights
 from torch_bridge.passes.products import prepare_products
@@ -17,6 +16,7 @@ from torch_bridge.passes.rounding import keep_rounding
 from torch_bridge.passes.shared_heads import share_heads
 from torch_bridge.passes.simplify import simplify
 from torch_bridge.passes.used_rows import keep_used_rows
+from torch_bridge.targets import Kernel, Target
 
 
 def optimize(
@@ -32,18 +32,18 @@ def optimize(
     graph = simplify(graph)
     if target.mesh is None:
         graph = keep_used_rows(pruned(share_heads(graph)))
-    on_cpu = target.platform == "cpu" and target.mesh is None
+    on_cpu = "hoist" in target.passes and target.mesh is None
     if on_cpu:
         graph = channels_last(fold_batch_norm(graph, weights), weights)
     if weights and precision == "int8":
         graph = quantize_weights(prepare_products(graph, weights), weights)
-    elif on_cpu and target.kernels != "pallas":
+    elif on_cpu and Kernel.PALLAS not in target.kernels:
         graph = prepare_products(graph, weights)
     if precision == "bfloat16":
         graph = multiply_in_bfloat16(graph)
     if weights and (on_cpu or (precision and target.mesh is None)):
         graph = hoist(graph, weights)
-    return keep_rounding(fuse_epilogues(graph) if wants_epilogues(target) else graph)
+    return keep_rounding(fuse_epilogues(graph) if Kernel.PALLAS in target.kernels else graph)
 
 
 def _has_symbolic_sizes(graph: fx.Graph) -> bool:

@@ -12,19 +12,15 @@ from torch import fx
 from torch_bridge.errors import BridgeError, BridgeWarning
 from torch_bridge.ir.graph import Spec, fingerprint, inputs_of
 from torch_bridge.ir.schemas import name_of
-from torch_bridge.ops.context import Target
 from torch_bridge.ops.registry import revision
 from torch_bridge.options import Options
 from torch_bridge.passes.pipeline import optimize
 from torch_bridge.signature.arguments import matmul_precision
 from torch_bridge.stages.program import Donation, Program, pass_through
-from torch_bridge.stages.xla_options import default_options
 from torch_bridge.state.placement import Placement
+from torch_bridge.targets import Target
 from torch_bridge.xla.disk_cache import compile_or_load
 from torch_bridge.xla.stats import Stats
-
-# Without this, XLA copies a donated input if a read of it is not an ancestor of the write to it.
-_READ_BEFORE_WRITING = {"xla_cpu_copy_insertion_use_region_analysis": True}
 
 
 def host_operators(graph: fx.Graph) -> dict[str, list[str]]:
@@ -60,10 +56,7 @@ class Compiler:
 
     def target(self) -> Target:
         """What to lower for, under torch's present settings."""
-        placement, options = self.placement, self.options
-        return Target(
-            placement.platform, matmul_precision(), options.checks, options.kernels, placement.mesh
-        )
+        return self.placement.target.under(self.options, matmul_precision(), self.placement.mesh)
 
     def admit(self, graph: fx.Graph) -> None:
         """Warn once of each operator that runs on the host, or refuse them all if strict."""
@@ -108,9 +101,8 @@ class Compiler:
 
         `in_place` is for a program that overwrites large inputs whose old values it also reads.
         """
-        own = self.options.extra_jit_args.get("compiler_options") or {}
-        ordered = _READ_BEFORE_WRITING if in_place and self.placement.platform == "cpu" else {}
-        return default_options(self.placement.platform) | ordered | dict(own)
+        target = self.target()
+        return {**target.xla_options, **(target.in_place_options if in_place else {})}
 
     def compile(self, lowered: jax.stages.Lowered, compiler_options: dict[str, Any]) -> Any:
         """The executable of a lowered program. Every compilation goes through here."""

@@ -12,8 +12,9 @@ from torch import fx
 
 from torch_bridge.ir.dtypes import exact_dtype
 from torch_bridge.ir.graph import Spec, add_input, inputs_of, is_random, output_node, outputs_of
-from torch_bridge.ops.context import Condition, Target
+from torch_bridge.ops.context import Condition
 from torch_bridge.ops.lowering import Lowering, key_from_seed
+from torch_bridge.targets import Target
 
 
 @dataclasses.dataclass(frozen=True)

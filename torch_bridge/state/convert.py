@@ -9,6 +9,7 @@ import torch
 
 from torch_bridge.compat import jax_private, torch_private
 from torch_bridge.ir.dtypes import exact_dtype, torch_dtype
+from torch_bridge.targets import target_of
 
 CPU = torch.device("cpu")
 # NumPy has no dtype of its own for the narrow floats, so they travel as integers.
@@ -49,20 +50,19 @@ def host_copy(tensor: torch.Tensor) -> np.ndarray:
 
 def to_torch(array: Any, device: torch.device = CPU) -> torch.Tensor:
     """A tensor in the memory of an array that nobody else will use, where both share a device."""
-    platform = _sole_platform(array.sharding)
-    if (
-        platform == "cpu" or (platform == "gpu" and device.type == "cuda")
-    ) and 0 not in array.shape:
+    home = _home(array.sharding)
+    if home in ("cpu", device.type) and 0 not in array.shape:
         array.block_until_ready()
         tensor = torch_private.from_dlpack(jax_private.to_dlpack(array))
-        return tensor if platform == "cpu" and device == CPU else tensor.to(device)
+        return tensor if home == "cpu" and device == CPU else tensor.to(device)
     return copy_to_torch(array, device)
 
 
 @functools.lru_cache(maxsize=64)
-def _sole_platform(sharding: Any) -> str | None:
+def _home(sharding: Any) -> str | None:
+    """The type of torch's device whose memory holds the whole of an array, if there is one."""
     first, *others = sharding.device_set
-    return None if others else first.platform
+    return None if others else target_of(first).torch_device
 
 
 def copy_to_torch(array: Any, device: torch.device = CPU) -> torch.Tensor:

@@ -16,6 +16,7 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionS
 from torch_bridge.errors import BridgeError
 from torch_bridge.state.convert import copy_to_torch, host_copy, host_view
 from torch_bridge.state.placement import Placement
+from torch_bridge.targets import TPU
 
 # Axes with these names split the batch even where a pattern splits weights over them too.
 _BATCH_AXES = ("data", "batch", "fsdp")
@@ -38,7 +39,7 @@ class MeshPlacement(Placement):
             super().__init__(mesh.local_devices[0])
             self.mesh = Mesh(mesh.devices, mesh.axis_names, automatic)
         else:
-            self.platform = "tpu"
+            self.target = TPU
             self.mesh = AbstractMesh(mesh.axis_sizes, mesh.axis_names, automatic)
         self.shares_memory = False
         self._specs: dict[str, PartitionSpec] = {}

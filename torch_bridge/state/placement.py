@@ -8,6 +8,7 @@ import torch
 from jax.sharding import Sharding, SingleDeviceSharding
 
 from torch_bridge.state.convert import host_view
+from torch_bridge.targets import target_of
 
 _ALIGNMENT = 64  # XLA on the CPU copies memory that is not aligned to this.
 
@@ -18,11 +19,8 @@ class Placement:
     mesh: Any = None
 
     def __init__(self, device: Any) -> None:
-        self.device = device
-        self.platform: str = {"gpu": "cuda"}.get(device.platform, device.platform)
-        self.shares_memory = (
-            self.platform == "cpu"
-        )  # Whether programs can read a CPU tensor in place.
+        self.target = target_of(device)
+        self.shares_memory = self.target.torch_device == "cpu"  # Programs read tensors in place.
         self._sharding = SingleDeviceSharding(device)
 
     def state_sharding(self, name: str | None, shape: tuple[int, ...]) -> Sharding:
@@ -37,9 +35,9 @@ class Placement:
         """A copy of a tensor or an array that is ours to donate."""
         if not isinstance(value, torch.Tensor):
             array = jax.device_put(value, sharding)
-        elif value.is_cuda and self.platform == "cuda":
+        elif not value.is_cpu and value.device.type == self.target.torch_device:
             array = jnp.from_dlpack(value.detach().contiguous())
-        elif self.platform == "cpu":
+        elif self.shares_memory:
             array = jax.device_put(host_view(value.detach()), sharding)
         else:
             return jax.device_put(host_view(value.detach()), sharding).block_until_ready()
@@ -63,7 +61,7 @@ class Placement:
     def lend(self, value: Any, sharding: Sharding) -> Any:
         """An argument in a form that a program takes. It is valid until the call returns."""
         if isinstance(value, torch.Tensor):
-            if value.is_cuda and self.platform == "cuda":
+            if not value.is_cpu and value.device.type == self.target.torch_device:
                 return jax.device_put(jnp.from_dlpack(value.detach().contiguous()), sharding)
             return host_view(value)
         if isinstance(value, jax.Array):

@@ -15,7 +15,7 @@ from torch_bridge.drivers.export import binding
 from torch_bridge.drivers.export.folder import as_path, read_manifest, verified
 from torch_bridge.drivers.export.structure import build
 from torch_bridge.errors import BridgeError, BridgeIndexError
-from torch_bridge.stages.xla_options import default_options
+from torch_bridge.targets import target_of
 from torch_bridge.xla.devices import find_device
 from torch_bridge.xla.disk_cache import compile_or_load
 from torch_bridge.xla.mode import program_mode
@@ -43,10 +43,10 @@ def load(
     folder, device = as_path(path), find_device(device)
     try:
         manifest = read_manifest(folder)
-        if _platform(device) not in manifest["platforms"]:
+        if (platform := target_of(device).name) not in manifest["platforms"]:
             raise BridgeError(
                 f"the export at {folder} is for the platforms {manifest['platforms']}, not for "
-                f"{_platform(device)!r}. Pass a device= of one of them, or export for this one too"
+                f"{platform!r}. Pass a device= of one of them, or export for this one too"
             )
         with program_mode():
             programs = [
@@ -61,12 +61,6 @@ def load(
         raise BridgeError(
             f"the manifest of the export at {folder} is damaged: {error!r}"
         ) from error
-
-
-def _platform(device: Any) -> str:
-    if device.platform != "gpu":
-        return device.platform
-    return "rocm" if "rocm" in device.client.platform_version.lower() else "cuda"
 
 
 def _deserialize(file: Any, manifest: dict[str, Any]) -> jax.export.Exported:
@@ -111,7 +105,7 @@ class LoadedModule:
         self.stats = Stats()
         self._manifest, self._programs, self._state = manifest, programs, state
         self._sharding = jax.sharding.SingleDeviceSharding(device)
-        self._cache_dir, self._options = cache_dir, default_options(_platform(device))
+        self._cache_dir, self._options = cache_dir, dict(target_of(device).xla_options)
         self._key_is_an_argument = any(a["name"] == KEY for a in manifest["arguments"])
         self._executables: dict[Any, Any] = {}
         self._lock = threading.Lock()

@@ -36,7 +36,7 @@ from torch_bridge.ir.graph import (
     is_random,
     outputs_of,
 )
-from torch_bridge.ops.context import Condition, Target
+from torch_bridge.ops.context import Condition
 from torch_bridge.ops.lowering import Lowering, key_from_seed
 from torch_bridge.passes.pipeline import optimize
 from torch_bridge.signature.template import Builder
@@ -45,6 +45,7 @@ from torch_bridge.stages.engine import Engine
 from torch_bridge.stages.frame import Frame
 from torch_bridge.stages.overlap import OverlapCheck
 from torch_bridge.state.convert import copy_to_torch
+from torch_bridge.targets import PORTABLE
 
 _MOST_ASSUMPTIONS = 32
 
@@ -70,9 +71,8 @@ class Exporter:
         self, engine: Engine, frame: Frame, shapes: Shapes, platforms: Sequence[str]
     ) -> None:
         self._engine, self._frame, self._shapes, self._platforms = engine, frame, shapes, platforms
-        # Kernels and a platform's own forms suit one release of XLA, and an export outlives it.
         precision = engine.compiler.target().matmul_precision
-        self._target = Target("any", precision, engine.options.checks, kernels="xla")
+        self._target = PORTABLE.under(engine.options, precision)
 
     def __call__(self, symbols: Symbols) -> ExportedProgram:
         frame = self._frame

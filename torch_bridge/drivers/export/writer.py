@@ -24,9 +24,10 @@ from torch_bridge.errors import BridgeError
 from torch_bridge.ir.dtypes import exact_dtype
 from torch_bridge.signature.arguments import Arguments
 from torch_bridge.stages.engine import Engine
+from torch_bridge.targets import TARGETS
 from torch_bridge.xla.mode import program_mode
 
-PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
+PLATFORMS = tuple(TARGETS)
 
 
 def export(

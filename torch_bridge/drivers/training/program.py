@@ -126,7 +126,7 @@ class StepProgram:
             changing, read, jax.ShapeDtypeStruct((2,), np.uint32, sharding=whole)
         )
         absent = isinstance(self._target.mesh, AbstractMesh)
-        return traced.lower(lowering_platforms=(self._target.platform,) if absent else None)
+        return traced.lower(lowering_platforms=(self._target.name,) if absent else None)
 
     def _function(self, before: State, read: dict[int, Any], seed: Any) -> Any:
         arrays = (

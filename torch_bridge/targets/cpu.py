@@ -1,0 +1,34 @@
+"""XLA on a CPU."""
+
+import dataclasses
+
+from torch_bridge.targets.portable import PORTABLE
+from torch_bridge.targets.target import Kernel
+
+CPU = dataclasses.replace(
+    PORTABLE,
+    name="cpu",
+    torch_device="cpu",
+    narrow_products=("bfloat16",),
+    narrow_convolutions=(),
+    passes=(*PORTABLE.passes, "batch_norm", "channels_last", "products", "hoist"),
+    kernels=(
+        Kernel.BLOCKED_ATTENTION,
+        Kernel.SINGLE_KEY,
+        Kernel.FEW_ROWS,
+        Kernel.CONVOLUTION_BY_SLICES,
+        Kernel.POOLING_BY_SLICES,
+        Kernel.PACKED_SORT,
+    ),
+    asked_kernels=(Kernel.PALLAS,),
+    interprets_pallas=True,
+    # Not xla_cpu_prefer_vector_width=512: it gains 2%, and JAX 0.10 then computes atan wrongly.
+    xla_options={
+        # Without convolutions, for which Eigen is faster than YNNPACK.
+        "xla_cpu_experimental_ynn_fusion_type": (
+            "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE"
+        ),
+    },
+    # Without this, XLA copies a donated input if a read of it is not an ancestor of the write.
+    in_place_options={"xla_cpu_copy_insertion_use_region_analysis": True},
+)

@@ -1,0 +1,30 @@
+"""What is right on every platform: for exports, and the ground that the other targets build on.
+
+It has no kernel and no platform's own form. Those suit one release of XLA, and exports outlive it.
+"""
+
+from jax.lax import Precision
+
+from torch_bridge.targets.target import Fault, Target
+
+PORTABLE = Target(
+    name="portable",
+    torch_device=None,
+    index_bits=64,
+    precisions={
+        "highest": Precision.HIGHEST,
+        "high": Precision.DEFAULT,
+        "medium": Precision.DEFAULT,
+    },
+    narrow_products=("bfloat16", "float16"),
+    narrow_convolutions=("bfloat16", "float16"),
+    passes=("simplify", "shared_heads", "used_rows", "rounding"),
+    kernels=(),
+    asked_kernels=(),
+    pallas="mosaic",
+    pallas_dtypes=("float32", "bfloat16", "float16", "bool"),
+    interprets_pallas=False,
+    xla_options={},
+    in_place_options={},
+    faults=(Fault.MAX_DROPS_NAN,),
+)

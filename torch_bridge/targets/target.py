@@ -1,0 +1,70 @@
+"""The record of what a platform can do."""
+
+import dataclasses
+import enum
+from collections.abc import Mapping
+from typing import Any
+
+from jax import lax
+
+from torch_bridge.options import Options
+
+
+class Kernel(enum.Enum):
+    """A way to compute operators that beats their generic rule on some platform."""
+
+    PALLAS = "products, their epilogues and attention in tiles, in Pallas"
+    BLOCKED_ATTENTION = "long attention in blocks, in plain XLA"
+    SINGLE_KEY = "the scores for one key as a sum, since XLA compiles each such product anew"
+    FEW_ROWS = "a linear layer on a few rows with its factors swapped"
+    CONVOLUTION_BY_SLICES = "small and depthwise convolutions as products or sums of slices"
+    POOLING_BY_SLICES = "small windows as slices, in the place of XLA's windowed reduction"
+    PACKED_SORT = "floats and their positions sorted as one array of int64"
+    RAGGED_DOT = "grouped products by XLA's own operator"
+
+
+class Fault(enum.Enum):
+    """Something that a platform's compiler gets wrong, and that a rule works around."""
+
+    MAX_DROPS_NAN = "a windowed maximum may skip a NaN"
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """What a graph is lowered for: a platform, and with `under`, a wrapper's settings."""
+
+    name: str  # As JAX names the platform when it lowers or exports.
+    torch_device: str | None  # The type of torch's devices that have the same memory.
+    index_bits: int  # The widest integers that the chip computes on without emulation.
+    precisions: Mapping[str, lax.Precision] = dataclasses.field(hash=False)  # By torch's setting.
+    # The floats narrower than float32 that XLA takes as they are. Others are widened first.
+    narrow_products: tuple[str, ...]
+    narrow_convolutions: tuple[str, ...]
+    passes: tuple[str, ...]
+    kernels: tuple[Kernel, ...]  # In order of preference.
+    asked_kernels: tuple[Kernel, ...]  # What kernels="pallas" puts ahead of those.
+    pallas: str  # The form of our Pallas kernels, "mosaic" or "triton".
+    pallas_dtypes: tuple[str, ...]
+    interprets_pallas: bool
+    xla_options: Mapping[str, Any] = dataclasses.field(hash=False)
+    # More of them, for a program that overwrites large inputs whose old values it also reads.
+    in_place_options: Mapping[str, Any] = dataclasses.field(hash=False)
+    faults: tuple[Fault, ...]
+    matmul_precision: str = "highest"
+    checks: bool = True
+    mesh: Any = None
+
+    def under(self, options: Options, matmul_precision: str, mesh: Any = None) -> "Target":
+        """The target with a wrapper's options and torch's setting. The user has the last word."""
+        kernels = (*self.asked_kernels * (options.kernels == "pallas"), *self.kernels)
+        own = dict(options.extra_jit_args.get("compiler_options") or {})
+        return dataclasses.replace(
+            self,
+            # XLA cannot split a Pallas kernel over a mesh.
+            kernels=tuple(k for k in kernels if mesh is None or k is not Kernel.PALLAS),
+            xla_options={**self.xla_options, **own},
+            in_place_options={**self.in_place_options, **own},
+            matmul_precision=matmul_precision,
+            checks=options.checks,
+            mesh=mesh,
+        )
