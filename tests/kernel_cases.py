@@ -18,7 +18,10 @@ from torch_bridge.ops.lowering import Lowering
 from torch_bridge.options import Options
 from torch_bridge.passes.epilogues import fuse_epilogues
 from torch_bridge.signature.arguments import Arguments
+from torch_bridge.stages.call import Call
+from torch_bridge.stages.tracing import trace
 from torch_bridge.targets import TARGETS
+from torch_bridge.xla.status import Status
 
 CUSTOM_CALLS = {"tpu": "tpu_custom_call", "cuda": "triton"}
 
@@ -56,10 +59,8 @@ def agree_with_gradients(module, *inputs, options=None, **tolerances):
 
 def graph_of(module, *inputs):
     """The captured graph of a call without gradients."""
-    engine = JittableModule(module)._engine
     with torch.no_grad():
-        frame, _ = engine.frame("forward", Arguments(inputs, {}))
-        return engine.capture("forward", frame).graph
+        return trace(Call(JittableModule(module)._core, "forward", Arguments(inputs, {}))).graph
 
 
 def imagined_device(platform):
@@ -77,9 +78,9 @@ def lowered_for(platform, module, *inputs):
     structs = [jax.ShapeDtypeStruct(spec.shape, exact_dtype(spec.dtype)) for spec in specs]
 
     def total(*arrays):
-        results = Lowering(TARGETS[platform].under(Options(kernels="pallas"), "highest")).run(
-            graph, *arrays
-        )
+        target = TARGETS[platform].under(Options(kernels="pallas"), "highest")
+        given = {node.meta["source"]: array for node, array in zip(inputs_of(graph), arrays)}
+        results = Lowering(target).run(graph, given, Status())
         return sum(result.astype(np.float32).sum() for result in results)
 
     floats = [number for number, spec in enumerate(specs) if spec.dtype.is_floating_point]

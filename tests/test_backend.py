@@ -11,15 +11,15 @@ from helpers import Lambda, agree, grads, mlp, same, same_state
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from torch_bridge.stages.program import Program
+from torch_bridge.xla.executable import Executable
 
 
 @pytest.fixture(autouse=True)
 def runs(monkeypatch):
     """The programs that ran in JAX. Every test has to run one."""
     torch.compiler.reset()
-    ran, run = [], Program.run
-    monkeypatch.setattr(Program, "run", lambda self, arrays: ran.append(self) or run(self, arrays))
+    ran, run = [], Executable.run
+    monkeypatch.setattr(Executable, "run", lambda *args: ran.append(args[0]) or run(*args))
     yield ran
     torch.compiler.reset()
 
@@ -139,7 +139,7 @@ def test_an_index_error_names_the_line_of_the_user():
     same(fast(torch.ones(3), torch.tensor([2])), torch.tensor([2.0]))
 
 
-def test_options_reach_the_engine(runs):
+def test_options_reach_the_core(runs):
     x, at = torch.ones(3), torch.tensor([7])
     torch.compile(lambda: x[at], backend="jax", options={"checks": False})()
     assert not runs[0].conditions

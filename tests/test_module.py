@@ -235,6 +235,6 @@ def test_a_call_after_many_equal_ones_sees_each_change(change):
     fast, x, y = JittableModule(module), torch.randn(2, 4), torch.randn(2, 4)
     for _ in range(3):
         same(fast(x, y), module(x, y))
-    assert fast._engine._last is not None
+    assert "forward" in fast._core.store.bound  # The next call may take the shortcut.
     args, kwargs = CHANGES[change](module, x, y)
     same(fast(*args, **kwargs), module(*args, **kwargs))

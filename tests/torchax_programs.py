@@ -13,9 +13,9 @@ from helpers import Lambda, as_torch, mlp, same
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from torch import nn
 
-import torch_bridge
 from torch_bridge import BridgeError, BridgeWarning, JittableModule, extract_jax
 from torch_bridge.interop import import_torchax
+from torch_bridge.xla.executable import Executable
 
 torchax = import_torchax()
 env, interop = torchax.default_env(), torchax.interop
@@ -79,14 +79,14 @@ def test_a_moved_module_has_the_entries_and_the_results_of_torchax(either_mode):
 
 
 def test_tensors_pass_in_and_out_without_a_copy(monkeypatch):
-    seen, run = [], torch_bridge.stages.program.Program.run
+    seen, run = [], Executable.run
 
     def watched(self, arrays):
-        outputs, failure = run(self, arrays)
+        outputs = run(self, arrays)
         seen.extend([*arrays, *outputs])
-        return outputs, failure
+        return outputs
 
-    monkeypatch.setattr(torch_bridge.stages.program.Program, "run", watched)
+    monkeypatch.setattr(Executable, "run", watched)
     model, x = moved(mlp()), moved(torch.randn(2, 4))
     result = JittableModule(model)(x)
     addresses = {array.unsafe_buffer_pointer() for array in seen}

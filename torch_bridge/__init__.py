@@ -8,9 +8,9 @@ from torch_bridge.errors import BridgeError, BridgeWarning
 if TYPE_CHECKING:
     from torch_bridge.diagnosis.verify import verify
     from torch_bridge.drivers.export.loader import load
-    from torch_bridge.drivers.functional import to_jax
     from torch_bridge.extension.jax_op import jax_op
     from torch_bridge.extension.rules import register_rule
+    from torch_bridge.functional import to_jax
     from torch_bridge.interop import extract_jax
     from torch_bridge.module import JittableModule
 
@@ -21,7 +21,7 @@ _HOMES = {
     "jax_op": "extension.jax_op",
     "load": "drivers.export.loader",
     "register_rule": "extension.rules",
-    "to_jax": "drivers.functional",
+    "to_jax": "functional",
     "verify": "diagnosis.verify",
 }
 __all__ = [

@@ -3,10 +3,8 @@
 import copy
 import dataclasses
 import functools
-import importlib
 import inspect
 import os
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
@@ -16,13 +14,16 @@ from torch import nn
 
 from torch_bridge.capture.trace import is_capturing
 from torch_bridge.compat import torch_private
+from torch_bridge.drivers.calling.calls import make_call, precompile, prepare
+from torch_bridge.drivers.calling.on_state import functional_call
+from torch_bridge.drivers.generation.entry import generate
+from torch_bridge.drivers.torchax.calls import Entries, call_among_torchax, is_moved
+from torch_bridge.drivers.torchax.tensors import is_involved
 from torch_bridge.errors import BridgeError
 from torch_bridge.options import Options
-from torch_bridge.stages.engine import Engine, Method
-from torch_bridge.state.placement import Placement
+from torch_bridge.stages.call import Method, resolve
+from torch_bridge.stages.core import Core
 from torch_bridge.state.store import BUFFERS, PARAMS
-from torch_bridge.xla.devices import find_device
-from torch_bridge.xla.mode import program_mode
 from torch_bridge.xla.stats import Stats
 
 
@@ -69,15 +70,11 @@ class JittableModule(nn.Module):
     """
 
     _model: nn.Module
-    _engine: Engine
+    _core: Core
     _jitted: dict[str, Callable[..., Any]]
-    _buckets: Any
-
-    def __new__(cls, model: Any = None, *args: Any, **kwargs: Any) -> Self:
-        interop = _interop() if cls is JittableModule else None
-        return super().__new__(
-            interop.JittableModule if interop and interop.is_moved(model) else cls
-        )
+    _caller: Any  # `make_call`, or a function like it.
+    _entries: Entries | None  # For a module that is used as torchax would have it.
+    _like_torchax = False
 
     def __init__(
         self,
@@ -118,13 +115,13 @@ class JittableModule(nn.Module):
         owner = vars(model).get(torch_private.TRACED_MODULE, model)
         vars(self).update({name: vars(owner)[name] for name in torch_private.TABLES})
         del vars(self)["training"]
-        engine = Engine(model, options, _placement(model, options))
-        buckets = None
+        core, caller = Core(model, options), make_call
         if options.buckets is not None:
             from torch_bridge.drivers.buckets import Buckets
 
-            buckets = Buckets(engine, options.buckets)
-        vars(self).update(_model=model, _engine=engine, _jitted={}, _buckets=buckets)
+            caller = Buckets(core)  # type: ignore[assignment]
+        entries = Entries(core) if self._like_torchax or is_moved(model) else None
+        vars(self).update(_model=model, _core=core, _jitted={}, _caller=caller, _entries=entries)
         vars(self)["forward"] = self._compiled("forward")
 
     def _compiled(self, name: str) -> Callable[..., Any]:
@@ -132,7 +129,7 @@ class JittableModule(nn.Module):
         method = getattr(self._model, name, None)
         if not callable(method):
             raise BridgeError(f"{type(self._model).__name__} has no method {name!r}")
-        call = functools.partial(_call, self._buckets or self._engine, name)
+        call = functools.partial(_call, self._core, self._entries or self._caller, name)
         try:
             call.__signature__ = inspect.signature(method)  # type: ignore[attr-defined]
         except (TypeError, ValueError):
@@ -150,7 +147,7 @@ class JittableModule(nn.Module):
 
     def jittable_call(self, method_name: str, /, *args: Any, **kwargs: Any) -> Any:
         """Call a method of the model through its compiled program."""
-        return _call(self._buckets or self._engine, method_name, *args, **kwargs)
+        return _call(self._core, self._entries or self._caller, method_name, *args, **kwargs)
 
     def make_jitted(self, key: str) -> None:
         """From now on, `self.<key>(...)` is compiled too."""
@@ -160,36 +157,38 @@ class JittableModule(nn.Module):
         self, method_or_name: Method, params: Any, buffers: Any, /, *args: Any, **kwargs: Any
     ) -> Any:
         """Call a method, or `function(model, ...)`, on the given state. It composes with JAX."""
-        if (interop := _interop()) and interop.is_involved((params, buffers, args, kwargs)):
+        core, own = self._core, self._entries is not None
+        if own or is_involved((params, buffers, args, kwargs)):
+            resolve(core.model, method_or_name)
             state = {**params, **buffers}
-            return interop.call(self._engine, method_or_name, args, kwargs, state, keep=False)
-        from torch_bridge.drivers.functional import functional_call
-
-        return functional_call(self._engine, method_or_name, params, buffers, args, kwargs)
+            return call_among_torchax(core, method_or_name, args, kwargs, state, keep=own)
+        return functional_call(core, method_or_name, params, buffers, args, kwargs)
 
     def lower(self, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
         """The program that a call with these arguments runs."""
-        return self._engine.lower("forward", args, kwargs)
+        return prepare(self._core, "forward", args, kwargs, lambda c, v: v.plain(c).lower().staged)
 
     @property
     def stats(self) -> Stats:
         """Counts of traces, compiles and slow paths."""
-        return self._engine.stats
+        return self._core.stats
 
     def precompile(self, /, *args: Any, **kwargs: Any) -> None:
         """Compile for these arguments without calling; with `buckets=`, for smaller sizes too."""
-        if self._buckets is not None:
-            self._buckets.precompile(args, kwargs)
+        if self._core.options.buckets is not None:
+            self._caller.precompile(args, kwargs)
         else:
-            self._engine.prepare("forward", args, kwargs, self._engine.compiler.ready)
+            precompile(self._core, args, kwargs)
 
     def generate(self, /, *args: Any, **kwargs: Any) -> Any:
         """transformers' `generate`, with decoding on the device over a donated cache."""
         if "generate" in self._jitted:
             return self._jitted["generate"](*args, **kwargs)
-        from torch_bridge.drivers.generation import generate
+        return generate(self._core, args, kwargs, self._caller)
 
-        return generate(self._engine, args, kwargs, self._buckets)
+    def lower_generate(self, /, *args: Any, **kwargs: Any) -> list[jax.stages.Lowered]:
+        """The programs that `generate` starts with: any encoder's, the prompt's and the loop's."""
+        return generate(self._core, args, kwargs, self._caller, lowers=True)
 
     def train_step(self, loss_fn: Callable[..., Any], optimizer: Any, **options: Any) -> Any:
         """One program for `loss_fn(model, *batch)`, its gradients and an optax optimizer's update.
@@ -198,7 +197,7 @@ class JittableModule(nn.Module):
         """
         from torch_bridge.drivers.training import TrainStep
 
-        return TrainStep(self._engine, loss_fn, optimizer, **options)
+        return TrainStep(self._core, loss_fn, optimizer, **options)
 
     def export(
         self,
@@ -211,7 +210,7 @@ class JittableModule(nn.Module):
         """Write the call and the weights to a folder, which `load` runs without torch."""
         from torch_bridge.drivers.export.writer import export
 
-        export(self._engine, path, args, kwargs, platforms, dynamic_shapes)
+        export(self._core, path, args, kwargs, platforms, dynamic_shapes)
 
     # State
 
@@ -219,20 +218,24 @@ class JittableModule(nn.Module):
         """Read weights from safetensors files straight to their devices, shard by shard."""
         from torch_bridge.state.loading import load_safetensors
 
-        with self._engine.lock, program_mode():
-            load_safetensors(self._engine.store, path)
+        with self._core.locked():
+            load_safetensors(self._core.store, path)
 
     @property
     def params(self) -> dict[str, jax.Array]:
         """The parameters as JAX arrays, under the module's names. Assign to change them."""
-        with self._engine.lock, program_mode():
-            return self._engine.store.hand_out(PARAMS, dict)
+        if self._entries is not None:
+            return self._entries.current(PARAMS)
+        with self._core.locked():
+            return self._core.store.hand_out(PARAMS, dict)
 
     @property
     def buffers(self) -> Buffers:  # type: ignore[override]
         """The buffers as JAX arrays. One that a call changes is donated, and so deleted, by it."""
-        with self._engine.lock, program_mode():
-            buffers: Any = self._engine.store.hand_out(BUFFERS, Buffers)
+        if self._entries is not None:
+            return self._entries.current(BUFFERS)
+        with self._core.locked():
+            buffers: Any = self._core.store.hand_out(BUFFERS, Buffers)
         buffers.listing = functools.partial(nn.Module.buffers, self)
         return buffers
 
@@ -240,14 +243,14 @@ class JittableModule(nn.Module):
         """Give the original module the wrapper's newer values, after training or JAX calls."""
         if is_capturing():
             return
-        with self._engine.lock, program_mode():
-            self._engine.store.write_back()
+        with self._core.locked():
+            self._core.store.write_back()
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         """The original's state dict, with the wrapper's values where they are newer."""
         entries = self._model.state_dict(*args, **kwargs)
-        with self._engine.lock, program_mode():
-            self._engine.store.update_entries(entries)
+        with self._core.locked():
+            self._core.store.update_entries(entries)
         return entries
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
@@ -299,9 +302,11 @@ class JittableModule(nn.Module):
     def __setattr__(self, name: str, value: Any) -> None:
         if "_model" not in vars(self) or name in vars(self):
             object.__setattr__(self, name, value)
+        elif name in (PARAMS, BUFFERS) and self._entries is not None:
+            self._entries.state[name] = value
         elif name in (PARAMS, BUFFERS):
-            with self._engine.lock, program_mode():
-                self._engine.store.assign(name, value)
+            with self._core.locked():
+                self._core.store.assign(name, value)
         else:
             setattr(self._model, name, value)
 
@@ -319,12 +324,12 @@ class JittableModule(nn.Module):
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         self.write_back()
         twin = memo[id(self)] = object.__new__(type(self))
-        twin._restore(copy.deepcopy(self._model, memo), self._engine.options, list(self._jitted))
+        twin._restore(copy.deepcopy(self._model, memo), self._core.options, list(self._jitted))
         return twin
 
     def __getstate__(self) -> Any:
         self.write_back()
-        options = self._engine.options
+        options = self._core.options
         if isinstance(options.device, jax.Device):
             index = jax.local_devices(backend=options.device.platform).index(options.device)
             options = dataclasses.replace(options, device=f"{options.device.platform}:{index}")
@@ -339,32 +344,16 @@ class JittableModule(nn.Module):
             self.make_jitted(name)
 
 
-def _call(engine: Any, method: str, /, *args: Any, **kwargs: Any) -> Any:
-    if (interop := _interop()) and interop.is_involved((args, kwargs)):
-        return interop.call(engine, method, args, kwargs)
+def _call(core: Core, caller: Any, method: str, /, *args: Any, **kwargs: Any) -> Any:
+    if type(caller) is Entries:
+        return caller(core, method, args, kwargs)
+    if is_involved((args, kwargs)):
+        return call_among_torchax(core, method, args, kwargs)
     values = (*args, *kwargs.values())
     for value in values:
         if type(value) is not torch.Tensor and hasattr(type(value), "is_sliding"):
             from torch_bridge.drivers.generation.windows import counted_in_tensors
 
             with counted_in_tensors(values):  # A cache of transformers.
-                return engine.call(method, args, kwargs)
-    return engine.call(method, args, kwargs)
-
-
-def _interop() -> Any:
-    """The module that knows torchax, if the user has imported torchax."""
-    if "torchax" not in sys.modules:
-        return None
-    name = "torch_bridge.interop"
-    return sys.modules.get(name) or importlib.import_module(name)
-
-
-def _placement(model: nn.Module, options: Options) -> Placement:
-    if options.mesh is not None:
-        from torch_bridge.state.mesh import MeshPlacement
-
-        return MeshPlacement(options.mesh, options.sharding, model)
-    jit = options.extra_jit_args
-    wanted = (options.device, jit.get("device"), jit.get("backend"))
-    return Placement(find_device(next((d for d in wanted if d is not None), None)))
+                return caller(core, method, args, kwargs)
+    return caller(core, method, args, kwargs)

@@ -12,6 +12,7 @@ from torch_bridge.ir.schemas import overloads, schema_of
 from torch_bridge.ops.context import Context
 from torch_bridge.ops.registry import apply_rule
 from torch_bridge.targets import PORTABLE
+from torch_bridge.xla.status import Status
 
 # The arguments, from a size n, floats x of shape (n, 4), and indices i of shape (n,) below 2.
 CALLS = {
@@ -75,7 +76,7 @@ def _lowered(name, x, i):
         return jax.ShapeDtypeStruct(shape, jax_dtype(small.dtype))
 
     small, large = (pytree.tree_leaves(_eager(name, size)) for size in (5, 6))
-    ctx = Context(PORTABLE, list(map(struct, small, large)), "", [], None, None)
+    ctx = Context(PORTABLE, list(map(struct, small, large)), "", Status(), None, None)
     schema = schema_of(operator)
     args, kwargs = schema.arrange(schema.bind(CALLS[name](n, x, i), {}))
     return jax.tree.leaves(apply_rule(operator, ctx, args, kwargs))

@@ -20,8 +20,11 @@ from torch_bridge.passes.shared_heads import share_heads
 from torch_bridge.passes.simplify import simplify
 from torch_bridge.passes.used_rows import keep_used_rows
 from torch_bridge.signature.arguments import Arguments
+from torch_bridge.stages.call import Call
+from torch_bridge.stages.tracing import trace
 from torch_bridge.state.convert import host_copy, to_torch
 from torch_bridge.targets import TARGETS
+from torch_bridge.xla.status import Status
 
 aten = torch.ops.aten
 
@@ -29,13 +32,14 @@ aten = torch.ops.aten
 @torch.no_grad()
 def operators_after(transform, model, *args):
     """Run `transform(graph, weights)` alone, compare with eager, and list what it leaves."""
-    engine = JittableModule(model)._engine
-    frame, _ = engine.frame("forward", Arguments(args, {}))
-    graph = simplify(engine.capture("forward", frame).graph)
+    call = Call(JittableModule(model)._core, "forward", Arguments(args, {}))
+    graph = simplify(trace(call).graph)
     graph = transform(graph, range(len(args), 10_000))
     with jax.enable_x64():
-        inputs = [host_copy(frame.tensor(node.meta["source"])) for node in inputs_of(graph)]
-        (result,) = jax.jit(lambda *arrays: Lowering(TARGETS["cpu"]).run(graph, *arrays))(*inputs)
+        inputs = {
+            n: host_copy(call.tensor(n)) for n in (x.meta["source"] for x in inputs_of(graph))
+        }
+        (result,) = jax.jit(lambda x: Lowering(TARGETS["cpu"]).run(graph, x, Status()))(inputs)
         same(to_torch(result), model(*args))
     return [node.target for node in graph.nodes if node.op == "call_function"]
 

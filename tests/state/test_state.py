@@ -12,7 +12,7 @@ from helpers import Lambda, agree, as_torch, mlp, pair, same, same_state
 from torch import nn
 
 from torch_bridge import BridgeError, BridgeWarning, JittableModule
-from torch_bridge.stages.program import Program
+from torch_bridge.xla.executable import Executable
 
 
 def tied():
@@ -193,7 +193,7 @@ def test_ctrl_c_during_a_donating_call_loses_nothing(write_back, monkeypatch, re
     before = signal.signal(signal.SIGINT, signal.default_int_handler)  # Background jobs ignore it.
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     fast, reference = pair(normed(), write_back=write_back)
-    x, run = torch.randn(5, 4), Program.run
+    x, run = torch.randn(5, 4), Executable._finish
     agree(fast, reference, x)
 
     def interrupted(*args):
@@ -202,7 +202,7 @@ def test_ctrl_c_during_a_donating_call_loses_nothing(write_back, monkeypatch, re
         return result
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Program, "run", interrupted)
+        patch.setattr(Executable, "_finish", interrupted)
         fast(x)
     reference(x)
     agree(fast, reference, x)

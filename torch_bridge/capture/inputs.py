@@ -1,6 +1,6 @@
 """Stand-ins for the real tensors that a call touches. The module itself is never changed."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -35,16 +35,12 @@ class Inputs:
     """Numbers a call's tensors: its arguments, those of its surroundings, then strays met later."""
 
     def __init__(
-        self,
-        recorder: Recorder,
-        arguments: Sequence[Form],
-        surroundings: Surroundings,
-        forms: Mapping[int, Form],
+        self, recorder: Recorder, given: int, surroundings: Surroundings, forms: Mapping[int, Form]
     ) -> None:
         self._recorder, self._forms = recorder, forms
-        self._offset = len(arguments)
+        self._offset = given
         self._first_alias = surroundings.first_alias
-        self.real: list[Any] = [None] * len(arguments) + surroundings.tensors
+        self.real: list[Any] = [None] * given + surroundings.tensors
         self.first_stray = len(self.real)
         self._numbers = {id(tensor): number for number, tensor in enumerate(self.real)}
         self.forms: dict[int, Form] = {}
@@ -53,7 +49,7 @@ class Inputs:
         self.leaves: dict[int, torch.Tensor] = {}  # Where autograd leaves each input's gradient.
         self.stand_ins: dict[int, torch.Tensor] = {}
         self._stands_for: dict[int, int] = {}
-        self.arguments = [self._make(number, form) for number, form in enumerate(arguments)]
+        self.arguments = [self._make(number, forms[number]) for number in range(given)]
 
     @staticmethod
     def is_traced(tensor: torch.Tensor) -> bool:
@@ -72,7 +68,7 @@ class Inputs:
             if number is None:
                 number = self._numbers[id(tensor)] = len(self.real)
                 self.real.append(tensor)
-            return self._make(number, self._forms.get(id(tensor)) or Form.of(tensor))
+            return self._make(number, self._forms.get(number) or Form.of(tensor))
 
     def number(self, tensor: torch.Tensor) -> int | None:
         """Which input a real tensor or a stand-in is; None for a computed tensor."""

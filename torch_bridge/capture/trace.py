@@ -4,7 +4,7 @@ import contextvars
 import dataclasses
 import functools
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,7 @@ from torch_bridge.capture.results import Outputs, Result, Write
 from torch_bridge.capture.tracer import Tracer
 from torch_bridge.capture.values import Evaluator, really
 from torch_bridge.compat import torch_private
-from torch_bridge.errors import BridgeError, Untraceable
+from torch_bridge.errors import BridgeError, BridgeIndexError, Untraceable
 from torch_bridge.ir.graph import extract, has_condition
 from torch_bridge.signature.arguments import Arguments
 from torch_bridge.signature.effects import Effect, Snapshot
@@ -48,14 +48,13 @@ class Request:
 
     function: Callable[..., Any]
     arguments: Arguments
-    argument_forms: Sequence[Form]
     surroundings: Surroundings
-    model: torch.nn.Module | None = None  # Its submodules' names label the nodes.
-    forms: Mapping[int, Form] = dataclasses.field(default_factory=dict)  # By id of a real tensor.
-    # The present value of an argument or a tensor. Without it, code cannot read values.
-    value_of: Callable[[Any], torch.Tensor] | None = None
-    seed: np.ndarray | None = None  # If the call has drawn one already.
-    shape_env: Any = None  # If forms have symbolic sizes.
+    model: torch.nn.Module  # Its submodules' names label the nodes.
+    forms: Mapping[int, Form]  # Of each argument, and of the other inputs that look different.
+    # `(number, tensor or array) -> its present value`. Without it, code cannot read values.
+    value_of: Callable[[int, Any], torch.Tensor] | None
+    seed: np.ndarray | None  # If the call has drawn one already.
+    shape_env: Any  # If forms have symbolic sizes.
 
 
 @dataclasses.dataclass
@@ -73,6 +72,8 @@ class Trace:
     guesses: list[str]  # The lines whose values the graph is specialised to.
     reads_storage: bool
     backward: Backward | None
+    # The arguments that the model was shown in another dtype than they came in.
+    retyped: dict[int, torch.dtype] = dataclasses.field(default_factory=dict)
 
 
 class ModelError(Exception):
@@ -82,12 +83,23 @@ class ModelError(Exception):
         super().__init__(where)
         self.where = where
 
+    def located(self, error: BaseException | None = None) -> BaseException:
+        """An operator's error as ours, with the user's line. The model's own errors are kept."""
+        error = error or self.__cause__ or self
+        kind = {RuntimeError: BridgeError, IndexError: BridgeIndexError}.get(type(error))  # type: ignore[arg-type]
+        if self.where is None:
+            return error
+        if kind is None:
+            error.add_note(f"at {self.where}")
+            return error
+        ours = kind(f"{error}, at {self.where}")
+        ours.__cause__ = error
+        return ours
+
 
 def capture(request: Request) -> Trace:
     """Trace a call, with its backward pass if grad mode is on. Python objects end as they began."""
-    names = {}
-    if request.model is not None:
-        names = {id(module): name for name, module in request.model.named_modules()}
+    names = {id(module): name for name, module in request.model.named_modules()}
     real: list[Any] = []
     with _one_at_a_time, containment.generators_restored() as state:
 
@@ -98,7 +110,7 @@ def capture(request: Request) -> Trace:
         def value_of(number: int) -> torch.Tensor:
             assert request.value_of is not None
             given = request.arguments.tensors
-            return request.value_of(given[number] if number < len(given) else real[0][number])
+            return request.value_of(number, (given if number < len(given) else real[0])[number])
 
         evaluate = Evaluator(value_of if request.value_of else None, seed)
         here = functools.partial(origin, _record.__code__, names)
@@ -127,7 +139,7 @@ def capture(request: Request) -> Trace:
 def _record(request: Request, recorder: Recorder, real: list[Any]) -> Trace:
     surroundings = request.surroundings
     first_autograd_node = torch_private.next_node_number()
-    inputs = Inputs(recorder, request.argument_forms, surroundings, request.forms)
+    inputs = Inputs(recorder, len(request.arguments.tensors), surroundings, request.forms)
     real.append(inputs.real)
     grad = torch.is_grad_enabled()
     tracer = Dispatcher(recorder, inputs)
@@ -153,7 +165,7 @@ def _record(request: Request, recorder: Recorder, real: list[Any]) -> Trace:
             if outputs.differentiable:
                 interceptor.in_backward = True
                 after_forward = Snapshot(watched, surroundings.global_names)
-                training = request.model is not None and request.model.training
+                training = request.model.training
                 trace.backward = _record_backward(tracer, outputs, first_autograd_node, training)
                 if after_forward.changes():
                     raise Untraceable("a backward hook or function changes Python objects")

@@ -10,10 +10,11 @@ from torch import fx
 
 from torch_bridge.compat import torch_private
 from torch_bridge.errors import Untraceable
-from torch_bridge.ir.graph import SYMBOLIC, ancestors, extract, inputs_of
+from torch_bridge.ir.graph import SYMBOLIC, ancestors, extract
 from torch_bridge.ops.lowering import Lowering, key_from_seed
 from torch_bridge.state.convert import host_copy, to_torch
 from torch_bridge.targets import PORTABLE
+from torch_bridge.xla.status import Status
 
 _RESHAPES = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
 
@@ -76,6 +77,6 @@ class Evaluator:
         """Random numbers come from the rule, so that the program will draw the same ones."""
         alone = extract(node.graph, [node], cut={given: given for given in node.all_input_nodes})
         with jax.enable_x64():
-            inputs = [host_copy(self._values[given.meta["source"]]) for given in inputs_of(alone)]
-            (drawn,) = Lowering(PORTABLE, key_from_seed(seed)).run(alone, *inputs)
+            inputs = {given: host_copy(self._values[given]) for given in node.all_input_nodes}
+            (drawn,) = Lowering(PORTABLE, key_from_seed(seed)).run(alone, inputs, Status())
             return jax.tree.map(to_torch, drawn)

@@ -47,7 +47,7 @@ def demo(name: str, inputs: Sequence[str], device: str | None) -> bool:
         want = named_leaves(model(*args, **kwargs), "output")
         start = time.perf_counter()
         got = named_leaves(fast(*args, **kwargs), "output")
-        platform = fast._engine.store.placement.target.name
+        platform = fast._core.placement.target.name
         print(f"first call, which compiles for {platform}: {time.perf_counter() - start:.1f} s")
         dtypes = [leaf.dtype for leaf in want.values() if isinstance(leaf, torch.Tensor)]
         comparison = compare(got, want, tolerance_for(dtypes))

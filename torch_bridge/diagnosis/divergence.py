@@ -10,10 +10,11 @@ from torch import fx
 
 from torch_bridge.capture.values import Evaluator
 from torch_bridge.diagnosis.compare import compare, named_leaves, tolerance_for
-from torch_bridge.ir.graph import extract, inputs_of
+from torch_bridge.ir.graph import extract
 from torch_bridge.ir.schemas import name_of
 from torch_bridge.ops.lowering import Lowering
 from torch_bridge.state.convert import copy_to_torch, host_copy
+from torch_bridge.xla.status import Status
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,9 +48,9 @@ def first_divergence(
                     carried[node] = carried[node.all_input_nodes[0]][node.args[1]]
                 continue
             alone = extract(graph, [node], cut={given: given for given in node.all_input_nodes})
-            sources = [placeholder.meta["source"] for placeholder in inputs_of(alone)]
-            inputs = [carried[s] if s in carried else in_torch(s) for s in sources]
-            (result,) = lowering.run(alone, *inputs)
+            sources = node.all_input_nodes
+            inputs = {s: carried[s] if s in carried else in_torch(s) for s in sources}
+            (result,) = lowering.run(alone, inputs, Status())
             if not on_equal_inputs:
                 carried[node] = result
             name = name_of(node.target)

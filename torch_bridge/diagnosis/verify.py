@@ -23,10 +23,11 @@ from torch_bridge.signature.arguments import Arguments
 from torch_bridge.signature.effects import Snapshot
 from torch_bridge.signature.surroundings import Surroundings
 from torch_bridge.signature.template import Builder, Flattener
+from torch_bridge.stages.call import Call
 from torch_bridge.stages.compiler import host_operators
+from torch_bridge.stages.core import Core
 from torch_bridge.stages.delivery import deliver
-from torch_bridge.stages.engine import Engine
-from torch_bridge.stages.frame import Frame
+from torch_bridge.stages.tracing import trace
 from torch_bridge.state.convert import copy_to_torch
 
 
@@ -41,22 +42,22 @@ def verify(model: nn.Module, /, *args: Any, **kwargs: Any) -> Report:
         raise BridgeError(f"verify takes a torch.nn.Module, not {type(model).__name__}")
     # A wrapper of our own, so that the user's keeps its arrays and its counters.
     fast = copy.copy(model) if isinstance(model, JittableModule) else JittableModule(model)
-    engine = fast._engine
-    trial = _Trials(engine.model, args, kwargs)
+    core = fast._core
+    trial = _Trials(core.model, args, kwargs)
 
     def in_jax(*args: Any, **kwargs: Any) -> Any:
         result = fast(*args, **kwargs)
         fast.write_back()
         return result
 
-    want = trial.outcome(engine.model)
+    want = trial.outcome(core.model)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", BridgeWarning)
         got = trial.outcome(in_jax)
     dtypes = [leaf.dtype for leaf in want.values() if isinstance(leaf, torch.Tensor)]
-    if engine.options.precision is not None:
+    if core.options.precision is not None:
         dtypes.append(torch.bfloat16)
-    captured = None if engine.stats.eager_calls else _capture(engine, trial)
+    captured = None if core.stats.eager_calls else _capture(core, trial)
     notes = []
     if captured is not None:
         graph = captured[1].graph
@@ -72,11 +73,11 @@ def verify(model: nn.Module, /, *args: Any, **kwargs: Any) -> Report:
     tolerance = tolerance_for(dtypes)
     comparison = compare(got, want, tolerance)
     report = Report(comparison.error, tolerance, comparison.difference, notes=notes)
-    report.ties = engine.store.ties()
+    report.ties = core.store.ties()
     slow = [str(warning.message) for warning in caught if warning.category is BridgeWarning]
     report.fallbacks = [message for message in slow if "has no JAX rule" not in message]
     if captured is not None:
-        _add_findings(report, engine, *captured, trial, want)
+        _add_findings(report, core, *captured, trial, want)
     return report
 
 
@@ -145,33 +146,32 @@ def _identical(a: torch.Tensor, b: torch.Tensor) -> bool:
     return torch.equal(a, b) or bool(((a == b) | (a.isnan() & b.isnan())).all())
 
 
-def _capture(engine: Engine, trial: _Trials) -> tuple[Frame, Trace] | None:
+def _capture(core: Core, trial: _Trials) -> tuple[Call, Trace] | None:
     args, kwargs = trial.arguments()
-    with trial.undone(), engine.lock, jax.enable_x64():
+    with trial.undone(), core.locked():
         try:
-            frame, _ = engine.frame("forward", Arguments(args, kwargs))
-            frame.seed = draw_seed()
-            trace = engine.capture("forward", frame, with_layouts=True)
+            call = Call(core, "forward", Arguments(args, kwargs))
+            call.seed = draw_seed()
+            call.key = call.key._replace(layouts=())  # The model sees the arguments' own strides.
+            return call, trace(call, recovers=True)
         except (Untraceable, ModelError):
             return None
-    frame.strays = trace.strays
-    return frame, trace
 
 
-def _evaluator(frame: Frame) -> Evaluator:
-    return Evaluator(frame.tensor, lambda: frame.seed)
+def _evaluator(call: Call) -> Evaluator:
+    return Evaluator(call.tensor, lambda: call.seed)
 
 
-def _graph_in_torch(frame: Frame, trace: Trace, trial: _Trials) -> dict[str, Any]:
+def _graph_in_torch(call: Call, trace: Trace, trial: _Trials) -> dict[str, Any]:
     """The output that the captured operators give in PyTorch."""
-    outputs = _evaluator(frame)(outputs_of(trace.graph), "")
+    outputs = _evaluator(call)(outputs_of(trace.graph), "")
     with trial.undone():
         results = [outputs[result.position] for result in trace.results]
-        return named_leaves(deliver(frame, trace, results), "output")
+        return named_leaves(deliver(call, trace, results), "output")
 
 
 def _add_findings(
-    report: Report, engine: Engine, frame: Frame, trace: Trace, trial: _Trials, want: Any
+    report: Report, core: Core, call: Call, trace: Trace, trial: _Trials, want: Any
 ) -> None:
     report.missing_operators = host_operators(trace.graph)
     report.fallbacks += [
@@ -179,26 +179,26 @@ def _add_findings(
         for line in dict.fromkeys(trace.guesses)
     ]
     report.donated = [
-        (engine.store.slot(frame.tensor(write.source)).name or "a tensor attribute")
-        if frame.is_state(write.source)
+        (call.slot(write.source).name or "a tensor attribute")
+        if call.is_state(write.source)
         else f"a copy of tensor {write.source} of the arguments"
         for write in trace.writes
     ]
     report.donated += [
         f"all {kind}, by extra_jit_args"
         for position, kind in enumerate(("params", "buffers"))
-        if engine.options.donates(position, kind)
+        if core.options.donates(position, kind)
     ]
     if report.ok:
         return
     with jax.enable_x64():
-        lowering = Lowering(engine.compiler.target(), key_from_seed(frame.seed))
+        lowering = Lowering(core.compiler.target(), key_from_seed(call.seed))
         report.divergence = first_divergence(
-            trace.graph, _evaluator(frame), lowering, report.tolerance
+            trace.graph, _evaluator(call), lowering, report.tolerance
         )
     if report.divergence is None:
         outputs = {path: leaf for path, leaf in want.items() if path.startswith("output")}
-        captured = compare(_graph_in_torch(frame, trace, trial), outputs, report.tolerance)
+        captured = compare(_graph_in_torch(call, trace, trial), outputs, report.tolerance)
         cause = (
             "the captured operators give another result than the model's code, in PyTorch too. "
             "Does the code read something that changes by itself, such as a clock or a file?"

@@ -111,6 +111,18 @@ def outputs_of(graph: fx.Graph) -> list[fx.Node]:
     return list(output_node(graph).args[0])  # type: ignore[arg-type]
 
 
+def subgraphs(node: fx.Node) -> list[fx.Graph]:
+    """The graphs that a branch, a loop or a fused product holds. Their sources are positions."""
+    lists = (arg if isinstance(arg, (list, tuple)) else [arg] for arg in node.args)
+    return [item for items in lists for item in items if isinstance(item, fx.Graph)]
+
+
+def interpret(graph: fx.Graph, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """The results of such a graph, computed in PyTorch."""
+    given = {node: inputs[node.meta["source"]] for node in inputs_of(graph)}
+    return list(fx.Interpreter(torch.nn.Module(), graph=graph).run(initial_env=given))
+
+
 def is_random(graph: fx.Graph) -> bool:
     """Whether the graph needs a key."""
     return any("stream" in node.meta for node in graph.nodes)

@@ -15,6 +15,7 @@ from torch_bridge.ir import graph
 from torch_bridge.ops.arrays import cast, is_empty, is_exact
 from torch_bridge.ops.context import Context
 from torch_bridge.ops.registry import apply_rule, decomposition, rule
+from torch_bridge.xla.status import Status
 
 _ROUNDING = 8  # In units of the last place: PyTorch computed the expected value, XLA the observed.
 
@@ -105,7 +106,7 @@ def _pullback(
     arrays = [position for position, leaf in enumerate(leaves) if isinstance(leaf, Array)]
     out = [jax.ShapeDtypeStruct(cotangent.shape, cotangent.dtype) for cotangent in cotangents]
     # The forward pass has checked its conditions already.
-    inner = dataclasses.replace(ctx, out=out if len(out) > 1 else out[0], conditions=[])
+    inner = dataclasses.replace(ctx, out=out if len(out) > 1 else out[0], status=Status())
 
     def forward(*chosen: Array) -> list[Array]:
         given = list(leaves)

@@ -10,22 +10,7 @@ import numpy as np
 
 from torch_bridge.errors import BridgeError, BridgeIndexError
 from torch_bridge.targets import Kernel, Target
-
-
-@dataclasses.dataclass(frozen=True)
-class Condition:
-    """Something that has to hold at run time."""
-
-    message: str  # "{}" stands for the observed value.
-    where: str
-    error: type[BridgeError] | None  # None marks a guess of the capture, not a fault of the caller.
-    expected: Any = None
-
-    def failure(self, observed: float) -> BridgeError:
-        """The error to raise when it does not hold."""
-        shown = int(observed) if float(observed).is_integer() else observed
-        message = self.message.replace("{}", str(shown))
-        return (self.error or BridgeError)(f"{message}, at {self.where}")
+from torch_bridge.xla.status import Condition, Status
 
 
 @dataclasses.dataclass
@@ -35,9 +20,9 @@ class Context:
     target: Target
     out: Any  # A ShapeDtypeStruct for each result, nested as the operator returns them.
     where: str  # The user's source line.
-    conditions: list[tuple[Condition, Any, Any]]
+    status: Status
     _key: Callable[[], jax.Array]
-    lower: Callable[..., list[Any]]  # lower(subgraph, *inputs), for operators that hold graphs.
+    lower: Callable[..., list[Any]]  # lower(graph, inputs, status), for those that hold graphs.
 
     @property
     def shape(self) -> tuple[Any, ...]:
@@ -67,7 +52,7 @@ class Context:
     ) -> None:
         """Make the call raise unless all of `ok` holds. The scalar `value` fills "{}"."""
         if self.target.checks:
-            self.conditions.append((Condition(message, self.where, error), jnp.all(ok), value))
+            self.status.require(Condition(message, self.where, error), jnp.all(ok), value)
 
     def check_range(self, index: Any, low: Any, high: Any, message: str) -> None:
         """Make the call raise an IndexError unless `low <= index < high` everywhere."""
@@ -84,4 +69,4 @@ class Context:
         test for equality.
         """
         condition = Condition("a value is {}", self.where, None, expected)
-        self.conditions.append((condition, observed == expected if ok is None else ok, observed))
+        self.status.require(condition, observed == expected if ok is None else ok, observed)

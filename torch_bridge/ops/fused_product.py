@@ -11,7 +11,7 @@ import torch
 from jax import Array
 from torch import fx
 
-from torch_bridge.ir.graph import Spec, extract, fingerprint, inputs_of, outputs_of
+from torch_bridge.ir.graph import Spec, extract, fingerprint, inputs_of, interpret, outputs_of
 from torch_bridge.kernels.matmul import Product
 from torch_bridge.ops.context import Context
 from torch_bridge.ops.kernels import backend_of, fit_pallas
@@ -19,6 +19,7 @@ from torch_bridge.ops.lowering import Lowering
 from torch_bridge.ops.matmul import contract
 from torch_bridge.ops.registry import rule
 from torch_bridge.targets import Kernel, Target
+from torch_bridge.xla.status import Status
 
 
 def fused_product(
@@ -30,7 +31,7 @@ def fused_product(
 ) -> list[torch.Tensor]:
     """`epilogue(left @ right, *operands)`, summed over the `contracted` axis of each factor."""
     accumulated = torch.tensordot(left.float(), right.float(), [[axis] for axis in contracted])
-    return list(fx.Interpreter(torch.nn.Module(), graph=epilogue).run(accumulated, *operands))
+    return interpret(epilogue, [accumulated, *operands])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +48,7 @@ class _OnTiles:
         for node in graph.nodes:
             if node.op != "output":
                 node.meta["spec"] = Spec(shapes.get(node, tiles[0].shape), node.meta["spec"].dtype)
-        return Lowering(self.target).run(graph, *tiles)
+        return Lowering(self.target).run(graph, tiles, Status())
 
 
 @rule(fused_product)
@@ -55,7 +56,7 @@ def _in_xla(
     ctx: Context, left: Array, right: Array, contracted: Any, epilogue: fx.Graph, operands: Any
 ) -> list[Array]:
     dimensions = (contracted[:1], contracted[1:]), ((), ())
-    return ctx.lower(epilogue, contract(ctx, left, right, dimensions), *operands)
+    return ctx.lower(epilogue, [contract(ctx, left, right, dimensions), *operands], ctx.status)
 
 
 def _fits(

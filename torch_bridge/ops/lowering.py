@@ -9,21 +9,21 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import torch
 from torch import fx
 
 from torch_bridge.errors import BridgeError, Untraceable
 from torch_bridge.ir.dtypes import jax_dtype
-from torch_bridge.ir.graph import Spec, inputs_of
-from torch_bridge.ops.context import Condition, Context
+from torch_bridge.ir.graph import SYMBOLIC, Spec, inputs_of
+from torch_bridge.ops.context import Context
 from torch_bridge.ops.host import run_on_host
 from torch_bridge.ops.registry import apply_rule
 from torch_bridge.targets import Target
+from torch_bridge.xla.status import Condition, Status
 
 
 @dataclasses.dataclass
 class Lowering:
-    """One evaluation of a graph in JAX. It collects the conditions that the rules report.
+    """Evaluates graphs in JAX.
 
     `key` is needed if the graph is random. `dimension` turns a symbolic size of torch into JAX's.
     """
@@ -31,13 +31,12 @@ class Lowering:
     target: Target
     key: Any = None
     dimension: Callable[[Any], Any] | None = None
-    conditions: list[tuple[Condition, Any, Any]] = dataclasses.field(default_factory=list)
 
-    def run(self, graph: fx.Graph, *inputs: Any) -> list[Any]:
-        """The graph's results for arrays in the order of its placeholders."""
+    def run(self, graph: fx.Graph, inputs: Any, status: Status) -> list[Any]:
+        """The graph's results, for `inputs[source]`. The rules report to `status`."""
         values = {
-            node: _cast(value, self._struct(node.meta["spec"]))
-            for node, value in zip(inputs_of(graph), inputs, strict=True)
+            node: _cast(inputs[node.meta["source"]], self._struct(node.meta["spec"]))
+            for node in inputs_of(graph)
         }
 
         def look_up(argument: Any) -> Any:
@@ -47,7 +46,7 @@ class Lowering:
                 return [look_up(item) for item in argument]
             if isinstance(argument, dict):
                 return {name: look_up(item) for name, item in argument.items()}
-            symbolic = isinstance(argument, (torch.SymInt, torch.SymFloat, torch.SymBool))
+            symbolic = isinstance(argument, SYMBOLIC)
             return self.dimension(argument) if symbolic and self.dimension else argument
 
         for node in graph.nodes:
@@ -56,18 +55,8 @@ class Lowering:
             if node.target is operator.getitem:
                 values[node] = values[node.args[0]][node.args[1]]
             elif node.op == "call_function":
-                values[node] = self._call(node, look_up(node.args), look_up(node.kwargs))
+                values[node] = self._call(node, look_up(node.args), look_up(node.kwargs), status)
         raise AssertionError("the graph has no output node")
-
-    def status(self) -> jax.Array | None:
-        """[-1, 0] if all conditions hold, else the first that does not and the value it saw."""
-        if not self.conditions:
-            return None
-        status = jnp.array([-1, 0], dtype=float)
-        for number, (_, ok, value) in reversed(list(enumerate(self.conditions))):
-            failed = jnp.stack([jnp.asarray(number, float), jnp.real(value).astype(float)])
-            status = jnp.where(ok, status, failed)
-        return status
 
     def _struct(self, spec: Any) -> Any:
         if not isinstance(spec, Spec):
@@ -77,12 +66,12 @@ class Lowering:
         shape = [size if isinstance(size, int) else self.dimension(size) for size in spec.shape]
         return jax.ShapeDtypeStruct(shape, jax_dtype(spec.dtype))
 
-    def _call(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
+    def _call(self, node: fx.Node, args: Any, kwargs: Any, status: Status) -> Any:
         meta = node.meta
         out = self._struct(meta["spec"])
-        where, reported = meta.get("where", ""), len(self.conditions)
+        where, reported = meta.get("where", ""), len(status.conditions)
         key = functools.partial(self._key, meta.get("stream"))
-        ctx = Context(self.target, out, where, self.conditions, key, self.run)
+        ctx = Context(self.target, out, where, status, key, self.run)
         scope = meta.get("scope")
         try:
             with jax.named_scope(scope) if scope else contextlib.nullcontext():
@@ -90,31 +79,32 @@ class Lowering:
                     result = run_on_host(ctx, node, args, kwargs)
                 else:
                     result = apply_rule(node.target, ctx, args, kwargs)
-                if meta.get("guess") and len(self.conditions) == reported:
+                if meta.get("guess") and len(status.conditions) == reported:
                     raise ValueError("its shape depends on values, but it set no guard")
-                return _cast(self._restate(result, out, where) if self.dimension else result, out)
+                return _cast(_restate(ctx, result, out) if self.dimension else result, out)
         except BridgeError:
             raise
         except Exception as error:
             raise Untraceable(f"the rule for {node.target} failed at {where}: {error}") from error
 
-    def _restate(self, value: Any, out: Any, where: str) -> Any:
-        """Give symbolic sizes PyTorch's form: JAX cannot see that n // 2 // 2 is n // 4."""
-        if not isinstance(out, jax.ShapeDtypeStruct):
-            return out and [self._restate(*pair, where) for pair in zip(value, out, strict=True)]
-        if not isinstance(value, jax.Array) or value.ndim != out.ndim or value.shape == out.shape:
-            return value
-        gaps = [wanted - size for size, wanted in zip(value.shape, out.shape)]
-        if any(isinstance(gap, int) and gap for gap in gaps):
-            return value
-        fault = Condition("a rule's result has another shape than PyTorch's", where, BridgeError)
-        self.conditions.append((fault, jnp.all(jnp.array([*map(jnp.asarray, gaps)]) == 0), 0))
-        return jax.lax.pad(value, jnp.zeros((), value.dtype), [(0, gap, 0) for gap in gaps])
-
     def _key(self, stream: int | None) -> jax.Array:
         if stream is None or self.key is None:
             raise ValueError("it draws random numbers and has no key")
         return jax.random.fold_in(self.key, stream)
+
+
+def _restate(ctx: Context, value: Any, out: Any) -> Any:
+    """Give symbolic sizes PyTorch's form: JAX cannot see that n // 2 // 2 is n // 4."""
+    if not isinstance(out, jax.ShapeDtypeStruct):
+        return out and [_restate(ctx, *pair) for pair in zip(value, out, strict=True)]
+    if not isinstance(value, jax.Array) or value.ndim != out.ndim or value.shape == out.shape:
+        return value
+    gaps = [wanted - size for size, wanted in zip(value.shape, out.shape)]
+    if any(isinstance(gap, int) and gap for gap in gaps):
+        return value
+    fault = Condition("a rule's result has another shape than PyTorch's", ctx.where, BridgeError)
+    ctx.status.require(fault, jnp.all(jnp.array([*map(jnp.asarray, gaps)]) == 0))
+    return jax.lax.pad(value, jnp.zeros((), value.dtype), [(0, gap, 0) for gap in gaps])
 
 
 @functools.lru_cache(maxsize=4096)

@@ -1,20 +1,16 @@
-"""The arguments of one call, and torch's modes around it, as parts of a key."""
+"""The arguments of one call, as a part of its key."""
 
 from typing import Any
 
 import jax
 import torch
-from torch.autograd import forward_ad
 
-from torch_bridge.compat import torch_private
 from torch_bridge.errors import Untraceable
 from torch_bridge.ir.dtypes import torch_dtype
-from torch_bridge.ops.registry import revision
 from torch_bridge.signature.objects import public_attributes
 from torch_bridge.signature.template import Builder, Flattener, Template, leaves
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
-_AUTOCAST_DEVICES = ("cpu", "cuda")
 
 
 def require_plain(tensor: torch.Tensor) -> None:
@@ -78,44 +74,3 @@ class Arguments:
         """Every leaf with the position or keyword of its argument, and its path inside that."""
         named: list[tuple[int | str, Template]] = [*enumerate(self.positional), *self.keywords]
         return [(name, *leaf) for name, template in named for leaf in leaves(template)]
-
-
-def matmul_precision() -> str:
-    """torch's setting for float32 products, by whichever of its two interfaces it was made."""
-    try:
-        return torch.get_float32_matmul_precision()
-    except RuntimeError:
-        return "high" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "highest"
-
-
-def _only_places(mode: Any) -> bool:
-    """Whether a function mode does no more than choose devices."""
-    return (
-        type(mode) is torch_private.DeviceContext or type(mode).__module__ == "torch_bridge.interop"
-    )
-
-
-def is_intercepted() -> bool:
-    """Whether something around the call has to see each of PyTorch's operators."""
-    return bool(
-        torch_private.dispatch_depth()
-        or torch_private.in_transform()
-        or torch_private.dual_level(forward_ad) >= 0
-        or (
-            torch_private.function_depth()
-            and not all(map(_only_places, torch_private.function_modes()))
-        )
-    )
-
-
-MODE_NAMES = ("grad mode", "autocast", "the default dtype", "matmul precision", "the set of rules")
-
-
-def modes() -> tuple[Any, ...]:
-    """The settings outside the model that change what it computes, in the order of MODE_NAMES."""
-    autocast = torch_private.any_autocast() and tuple(
-        torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
-        for device in _AUTOCAST_DEVICES
-    )
-    grad = torch.is_grad_enabled()
-    return grad, autocast, torch.get_default_dtype(), matmul_precision(), revision()

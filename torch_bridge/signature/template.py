@@ -175,3 +175,13 @@ def leaves(template: Template, path: str = "") -> list[tuple[str, Template]]:
     if template[0] == OBJECT:
         steps += [(f".{name}", member) for name, member in template[3]]
     return [leaf for step, child in steps for leaf in leaves(child, path + step)]
+
+
+def converted(nest: Any, kind: Any, convert: Callable[[Any], Any]) -> Any:
+    """A new nest, with each array of this kind converted: once, in order."""
+    flat = Flattener(arrays=kind)
+    template = flat.describe(nest)
+    distinct = {id(array): array for array in flat.tensors}
+    results = {number: convert(array) for number, array in distinct.items()}
+    arrays = [results[id(array)] for array in flat.tensors]
+    return Builder(arrays, flat.code, originals=flat.objects).build(template)

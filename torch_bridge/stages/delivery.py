@@ -10,12 +10,12 @@ from torch_bridge.capture.trace import Trace
 from torch_bridge.signature import objects
 from torch_bridge.signature.objects import MISSING
 from torch_bridge.signature.template import Builder
-from torch_bridge.stages.frame import Frame
+from torch_bridge.stages.call import Call
 from torch_bridge.state.convert import copy_to_torch, to_torch
 
 
 def torch_results(
-    frame: Frame, trace: Trace, outputs: Sequence[Any], made: dict[int, torch.Tensor]
+    call: Call, trace: Trace, outputs: Sequence[Any], made: dict[int, torch.Tensor]
 ) -> list[torch.Tensor]:
     """The results as tensors, aliased as in eager. `made` has those converted already."""
 
@@ -30,7 +30,7 @@ def torch_results(
         elif result.same_as is None and result.view_of_input is None:
             return output(result.position, result.device)
         else:
-            base = frame.tensor(result.view_of_input or result.same_as or 0)
+            base = call.tensor(result.view_of_input or result.same_as or 0)
             if not isinstance(base, torch.Tensor):
                 return output(result.position, result.device)
             if result.same_as is not None:
@@ -48,9 +48,9 @@ def torch_results(
     return [tensor(result) for result in trace.results]
 
 
-def deliver(frame: Frame, trace: Trace, results: Sequence[Any], stored: Any = None) -> Any:
+def deliver(call: Call, trace: Trace, results: Sequence[Any], stored: Any = None) -> Any:
     """The returned value. `stored` replaces `results` in what the model keeps."""
-    given, around = frame.arguments.objects, frame.scan.surroundings.objects
+    given, around = call.arguments.objects, call.scan.surroundings.objects
 
     def known(number: int) -> Any:
         return given[number] if number < len(given) else around[number - len(given)]
@@ -70,23 +70,23 @@ def deliver(frame: Frame, trace: Trace, results: Sequence[Any], stored: Any = No
     return builder.build(trace.template)
 
 
-def deliver_arrays(frame: Frame, trace: Trace, outputs: Sequence[Any]) -> Any:
+def deliver_arrays(call: Call, trace: Trace, outputs: Sequence[Any]) -> Any:
     """`deliver` for a caller with JAX arrays, which cannot be written to but can be replaced."""
-    arrays = frame.arguments.tensors
-    replaced = {w.source: outputs[w.position] for w in trace.writes if w.source < frame.given}
+    arrays = call.arguments.tensors
+    replaced = {w.source: outputs[w.position] for w in trace.writes if w.source < call.given}
     if replaced:
-        _replace_members(frame.arguments.objects, {id(arrays[n]): a for n, a in replaced.items()})
+        _replace_members(call.arguments.objects, {id(arrays[n]): a for n, a in replaced.items()})
     # A replaced array serves as the result too, so that the caller donates one buffer and not two.
     results = [replaced.get(r.same_as, outputs[r.position]) for r in trace.results]  # type: ignore[arg-type]
     stored = None
-    if any(effect.number >= len(frame.arguments.objects) for effect in trace.effects):
+    if any(effect.number >= len(call.arguments.objects) for effect in trace.effects):
         stored = [
-            frame.tensor(result.same_as)
-            if result.same_as is not None and frame.is_state(result.same_as)
+            call.tensor(result.same_as)
+            if result.same_as is not None and call.is_state(result.same_as)
             else copy_to_torch(array, result.device)
             for result, array in zip(trace.results, results)
         ]
-    return deliver(frame, trace, results, stored)
+    return deliver(call, trace, results, stored)
 
 
 def _replace_members(containers: Sequence[Any], replacements: Mapping[int, Any]) -> None:

@@ -6,13 +6,18 @@ from torch_bridge.capture.trace import Trace
 from torch_bridge.compat import torch_private
 from torch_bridge.errors import Untraceable
 from torch_bridge.ir.graph import inputs_of
-from torch_bridge.stages.frame import Frame
+from torch_bridge.stages.call import Call
 
 
-def _span(tensor: torch.Tensor) -> tuple[int, int]:
-    first = int(tensor.storage_offset())
-    last = first + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride()))
-    return first * tensor.itemsize, (last + 1) * tensor.itemsize
+def overlap(one: torch.Tensor, other: torch.Tensor) -> bool:
+    """Whether two tensors of one storage span stretches of it that have a byte in common."""
+
+    def span(tensor: torch.Tensor) -> range:
+        first = int(tensor.storage_offset())
+        last = first + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride()))
+        return range(first * tensor.itemsize, (last + 1) * tensor.itemsize)
+
+    return span(one).start < span(other).stop and span(other).start < span(one).stop
 
 
 class OverlapCheck:
@@ -24,29 +29,27 @@ class OverlapCheck:
         self._scan: object = None
         self._state: dict[int, list[int]] = {}
 
-    def __call__(self, frame: Frame) -> None:
+    def __call__(self, call: Call) -> None:
         """Raise if a written input overlaps another."""
-        if self._scan is not frame.scan:
-            self._state = self._group(frame, [n for n in self._used if n >= frame.given], {})
-            self._scan = frame.scan
-        self._group(frame, [n for n in self._used if n < frame.given], self._state)
+        if self._scan is not call.scan:
+            self._state = self._group(call, [n for n in self._used if n >= call.given], {})
+            self._scan = call.scan
+        self._group(call, [n for n in self._used if n < call.given], self._state)
 
     def _group(
-        self, frame: Frame, numbers: list[int], others: dict[int, list[int]]
+        self, call: Call, numbers: list[int], others: dict[int, list[int]]
     ) -> dict[int, list[int]]:
         groups: dict[int, list[int]] = {}
         for number in numbers:
-            tensor = frame.tensor(number)
+            tensor = call.tensor(number)
             if not isinstance(tensor, torch.Tensor) or not tensor.numel():
                 continue
             storage = torch_private.storage_id(tensor.untyped_storage())
             group = groups.setdefault(storage, [])
             for other in (*group, *others.get(storage, ())):
-                if number in self._written or other in self._written:
-                    (start, stop), (low, high) = _span(tensor), _span(frame.tensor(other))
-                    if start < high and low < stop:
-                        raise Untraceable(
-                            "the call writes to a tensor that overlaps another of its inputs"
-                        )
+                if self._written & {number, other} and overlap(tensor, call.tensor(other)):
+                    raise Untraceable(
+                        "the call writes to a tensor that overlaps another of its inputs"
+                    )
             group.append(number)
         return groups

@@ -1,20 +1,31 @@
-"""A graph as a pure, jitted function `(seed, inputs) -> (changed state, outputs, status)`."""
+"""From a graph to a lowered function: the Computation, and the Program that a driver builds."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import AbstractMesh, Sharding
 from torch import fx
 
-from torch_bridge.ir.dtypes import exact_dtype
-from torch_bridge.ir.graph import Spec, add_input, inputs_of, is_random, output_node, outputs_of
-from torch_bridge.ops.context import Condition
+from torch_bridge.ir.graph import Spec, inputs_of, is_random
 from torch_bridge.ops.lowering import Lowering, key_from_seed
 from torch_bridge.targets import Target
+from torch_bridge.xla.executable import Executable, Lowered
+from torch_bridge.xla.status import Status
+
+
+class Computation:
+    """An optimised graph as a pure function `(arrays by source, key, status) -> outputs`."""
+
+    def __init__(self, graph: fx.Graph, target: Target) -> None:
+        self.graph, self.target, self.random = graph, target, is_random(graph)
+        self.inputs: dict[Any, Spec] = {n.meta["source"]: n.meta["spec"] for n in inputs_of(graph)}
+
+    def __call__(self, arrays: Any, key: Any, status: Status, dimension: Any = None) -> list[Any]:
+        return Lowering(self.target, key, dimension).run(self.graph, arrays, status)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,110 +33,74 @@ class Donation:
     """An input whose buffer the program may reuse, and the output that replaces it, if one does."""
 
     source: Any
-    spec: Spec
     position: int | None = None
     # Whether the input's old value is that output when a condition fails. Otherwise the caller
     # has another way back.
     rolls_back: bool = False
 
 
+@dataclasses.dataclass(eq=False)
 class Program:
-    """Takes arrays for `sources`, then a seed if it is `random`. Expects x64 to be on."""
+    """A computation, or a function like one that is built around it, with its inputs' places.
 
-    def __init__(
-        self,
-        graph: fx.Graph,
-        target: Target,
-        donations: Sequence[Donation],
-        sharding_of: Callable[[Any, tuple[int, ...]], Any],
-        compiler_options: Mapping[str, Any],
-    ) -> None:
-        present = {node.meta["source"]: node for node in inputs_of(graph)}
-        with graph.inserting_before(next(iter(graph.nodes))):
-            for donation in donations:
-                if donation.source not in present:
-                    present[donation.source] = add_input(graph, donation.source, donation.spec)
-        self.graph, self.target, self.donations = graph, target, donations
+    It takes an array or a tree of them for each of `sources`, then a seed if it is `random`.
+    """
+
+    function: Callable[[dict[Any, Any], Any, Status], list[Any]]
+    target: Target
+    inputs: Mapping[Any, Any]  # ShapeDtypeStructs, or trees of them, by source.
+    whole: Sharding | None  # The layout of a value that is not split.
+    random: bool = False
+    donations: Sequence[Donation] = ()
+    in_place: bool = False  # Whether it overwrites large inputs whose old values it also reads.
+    donates: bool = True  # If not, the old state stays valid beside the new.
+    name: str = "program"
+    executable: Executable | None = None
+
+    def __post_init__(self) -> None:
         # JAX gives each donated buffer to the first free output of its shape. So donated inputs
         # come first, and their replacements come first among the outputs, in the same order.
-        order = sorted(donations, key=lambda donation: donation.position is None)
-        self._replaced = [donation for donation in order if donation.position is not None]
-        self._replaced_sources = {donation.source for donation in self._replaced}
-        self.sources = list(dict.fromkeys([*(donation.source for donation in order), *present]))
-        self.specs: list[Spec] = [present[source].meta["spec"] for source in self.sources]
-        self.shardings = [sharding_of(s, spec.shape) for s, spec in zip(self.sources, self.specs)]
-        self.random = is_random(graph)
-        self.conditions: list[Condition] = []
-        self.compiler_options = dict(compiler_options)
-        self.executable: Any = None
+        self.replaced = {d.source: d for d in self.donations if d.position is not None}
+        self.donated = dict.fromkeys([*self.replaced, *(d.source for d in self.donations)])
+        self.sources = list(dict.fromkeys([*self.donated, *self.inputs]))
         self.constants: dict[Any, Any] = {}  # The arrays of derived sources that read no tensor.
-        first = [donation.position for donation in order if donation.position is not None]
-        self._order = first + sorted(set(range(len(outputs_of(graph)))) - set(first))
-        self._positions = sorted(range(len(self._order)), key=self._order.__getitem__)
-        self._seed_sharding = sharding_of(None, ())
 
-    def replaces(self, source: Any) -> bool:
-        """Whether one of the outputs is this input's next value."""
-        return source in self._replaced_sources
+    @property
+    def structs(self) -> list[Any]:
+        """What it takes, in order."""
+        seed = jax.ShapeDtypeStruct((2,), np.uint32, sharding=self.whole)
+        return [self.inputs[source] for source in self.sources] + [seed] * self.random
 
-    def _function(self, *arrays: Any) -> tuple[list[Any], Any]:
-        lowering = Lowering(self.target, key_from_seed(arrays[-1]) if self.random else None)
+    def evaluate(self, status: Status, arrays: Sequence[Any]) -> tuple[list[Any], list[Any], Any]:
+        """The new state, the outputs with None in its places, and the status if there is one."""
         given = dict(zip(self.sources, arrays))
-        outputs = lowering.run(
-            self.graph, *(given[n.meta["source"]] for n in inputs_of(self.graph))
-        )
-        self.conditions = [condition for condition, _, _ in lowering.conditions]
-        status = lowering.status()
-        for donation, sharding in zip(self._replaced, self.shardings):
+        outputs = self.function(given, key_from_seed(arrays[-1]) if self.random else None, status)
+        code = status.array() if status.conditions else None
+        state = []
+        for source, donation in self.replaced.items():
             assert donation.position is not None
-            value = outputs[donation.position]
-            if donation.rolls_back and status is not None:
-                value = jnp.where(status[0] < 0, value, given[donation.source])
-            if self.target.mesh is not None:
-                value = jax.lax.with_sharding_constraint(value, sharding)
-            outputs[donation.position] = value
-        return [outputs[position] for position in self._order], status
+            value, outputs[donation.position] = outputs[donation.position], None
+            if donation.rolls_back and code is not None:
+                value = jax.tree.map(lambda *v: jnp.where(code[0] < 0, *v), value, given[source])
+            state.append(value)
+        return state, outputs, code
 
-    def lower(self) -> jax.stages.Lowered:
-        """The program before XLA has seen it."""
-        structs = [
-            jax.ShapeDtypeStruct(spec.shape, exact_dtype(spec.dtype), sharding=sharding)
-            for spec, sharding in zip(self.specs, self.shardings)
-        ]
-        if self.random:
-            structs.append(jax.ShapeDtypeStruct((2,), np.uint32, sharding=self._seed_sharding))
+    def lower(self) -> Lowered:
+        """The program before XLA has seen it. It needs x64, and neither values nor devices."""
+        status, target = Status(), self.target
 
-        def program(*arrays: Any) -> Any:
-            return self._function(*arrays)
+        def function(*arrays: Any) -> Any:
+            return self.evaluate(status, arrays)
 
-        donated = tuple(range(len(self.donations)))
-        jit = functools.partial(jax.jit, donate_argnums=donated, keep_unused=True)
-        if self.target.mesh is None:
-            jit = functools.partial(jit, out_shardings=self._seed_sharding)
-        return jit(program).lower(*structs)
-
-    def run(self, arrays: Sequence[Any]) -> tuple[list[Any], tuple[int, float] | None]:
-        """The outputs, once ready, and the first condition that failed with the value it saw."""
-        outputs, status = self.executable(*arrays)
-        if self._replaced:
-            outputs = [outputs[position] for position in self._positions]
-        if status is not None:
-            failed, observed = np.asarray(
-                status if self.target.mesh is None else status.addressable_data(0)
-            ).tolist()
-            if failed >= 0:
-                return outputs, (int(failed), observed)
-        elif outputs:  # Inputs may be in the caller's memory, which is theirs again after this.
-            outputs[0].block_until_ready()
-        return outputs, None
-
-
-def pass_through(graph: fx.Graph, source: Any, spec: Spec) -> Donation:
-    """Make an input an output as well, so that it survives its donation."""
-    node = next((node for node in inputs_of(graph) if node.meta["source"] == source), None)
-    if node is None:
-        with graph.inserting_before(next(iter(graph.nodes))):
-            node = add_input(graph, source, spec)
-    outputs = outputs_of(graph)
-    output_node(graph).args = ([*outputs, node],)
-    return Donation(source, spec, len(outputs))
+        function.__name__ = self.name
+        state = jax.tree.map(lambda x: x.sharding, [self.inputs[s] for s in self.replaced])
+        jitted = jax.jit(
+            function,
+            donate_argnums=range(len(self.donated) if self.donates else 0),
+            out_shardings=(state, self.whole if target.mesh is None else None, self.whole),
+            keep_unused=True,
+        )
+        platforms = (target.name,) if isinstance(target.mesh, AbstractMesh) else None
+        staged = jitted.trace(*self.structs).lower(lowering_platforms=platforms)
+        more = target.in_place_options if self.in_place else {}
+        return Lowered(staged, status.conditions, {**target.xla_options, **more})

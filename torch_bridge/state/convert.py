@@ -65,6 +65,11 @@ def _home(sharding: Any) -> str | None:
     return None if others else target_of(first).torch_device
 
 
+def as_tensor(value: Any, device: torch.device = CPU) -> torch.Tensor:
+    """A tensor as it is, or a copy of an array."""
+    return value if isinstance(value, torch.Tensor) else copy_to_torch(value, device)
+
+
 def copy_to_torch(array: Any, device: torch.device = CPU) -> torch.Tensor:
     """A tensor with memory of its own, from a JAX or a NumPy array."""
     if isinstance(array, jax.Array) and not array.is_fully_addressable:

@@ -14,7 +14,7 @@ import torch
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 
 from torch_bridge.errors import BridgeError
-from torch_bridge.state.convert import copy_to_torch, host_copy, host_view
+from torch_bridge.state.convert import as_tensor, host_copy, host_view
 from torch_bridge.state.placement import Placement
 from torch_bridge.targets import TPU
 
@@ -39,7 +39,7 @@ class MeshPlacement(Placement):
             super().__init__(mesh.local_devices[0])
             self.mesh = Mesh(mesh.devices, mesh.axis_names, automatic)
         else:
-            self.target = TPU
+            self.target, self.is_absent = TPU, True
             self.mesh = AbstractMesh(mesh.axis_sizes, mesh.axis_names, automatic)
         self.shares_memory = False
         self._specs: dict[str, PartitionSpec] = {}
@@ -120,7 +120,7 @@ class MeshPlacement(Placement):
         """A copy that is ours to donate. Each process takes only its devices' parts."""
         if isinstance(value, jax.Array):
             return jnp.copy(self.lend(value, sharding))
-        tensor = value.detach() if isinstance(value, torch.Tensor) else copy_to_torch(value)
+        tensor = as_tensor(value).detach()
         return assemble(tuple(tensor.shape), sharding, lambda index: tensor[index])
 
     def lend(self, value: Any, sharding: Sharding) -> Any:
@@ -152,7 +152,7 @@ def assemble(
 def _require_devices(sharding: Sharding) -> None:
     if isinstance(getattr(sharding, "mesh", None), AbstractMesh):
         raise BridgeError(
-            "an AbstractMesh has no devices, so a train step can be lowered for it but nothing "
+            "an AbstractMesh has no devices, so programs can be lowered for it but nothing "
             "can run. Pass a mesh from jax.make_mesh"
         )
 

@@ -21,7 +21,13 @@ class Placement:
     def __init__(self, device: Any) -> None:
         self.target = target_of(device)
         self.shares_memory = self.target.torch_device == "cpu"  # Programs read tensors in place.
+        self.is_absent = device.client.runtime_type == "compile_only_runtime"
         self._sharding = SingleDeviceSharding(device)
+
+    @property
+    def whole(self) -> Sharding:
+        """The layout of a value that is not split."""
+        return self.state_sharding(None, ())
 
     def state_sharding(self, name: str | None, shape: tuple[int, ...]) -> Sharding:
         """The layout of a parameter or a buffer, or of a tensor that has no such name."""
@@ -30,6 +36,10 @@ class Placement:
     def argument_sharding(self, shape: tuple[int, ...]) -> Sharding:
         """The layout of an argument, or of a result."""
         return self._sharding
+
+    def constrain(self, traced: Any, sharding: Sharding) -> Any:
+        """A value inside a program, held to a layout."""
+        return traced if self.mesh is None else jax.lax.with_sharding_constraint(traced, sharding)
 
     def own(self, value: Any, sharding: Sharding) -> jax.Array:
         """A copy of a tensor or an array that is ours to donate."""
@@ -43,6 +53,10 @@ class Placement:
             return jax.device_put(host_view(value.detach()), sharding).block_until_ready()
         # Only a copy between two of JAX's arrays is sure to be one, and to be reused if donated.
         return jax.device_put(array, sharding, may_alias=False).block_until_ready()
+
+    def argument(self, value: Any) -> jax.Array:
+        """`own`, in the layout of an argument."""
+        return self.own(value, self.argument_sharding(value.shape))
 
     def can_share(self, tensor: torch.Tensor) -> bool:
         """Whether `share` gives an array in the tensor's own memory."""

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
+import jax.extend
 
 from torch_bridge.compat import jax_private
 
@@ -22,3 +23,10 @@ def program_mode() -> Any:
 def _at_top_level() -> Iterator[None]:
     with jax.enable_x64(), jax.core.eval_context(), jax.set_mesh(None):
         yield
+
+
+def is_outside_jax() -> bool:
+    """Under `jax.jit`, even work on concrete arrays is traced, so no program of ours can run."""
+    with jax.core.eval_context():
+        outside = jax.extend.core.get_opaque_trace_state()
+    return bool(outside == jax.extend.core.get_opaque_trace_state())

@@ -1,6 +1,9 @@
 """What a wrapped module has had to do."""
 
 import dataclasses
+import logging
+
+log = logging.getLogger("torch_bridge")  # It says why, where the counters say how often.
 
 
 @dataclasses.dataclass

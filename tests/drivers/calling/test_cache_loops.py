@@ -12,7 +12,8 @@ from language_models import causal, prompts
 from torch import nn
 
 from torch_bridge import JittableModule
-from torch_bridge.stages import writes
+from torch_bridge.drivers.calling.calls import prepare
+from torch_bridge.stages import execution
 
 
 @pytest.fixture(autouse=True)
@@ -24,20 +25,20 @@ def _no_grad():
 @pytest.fixture
 def copied_back(monkeypatch):
     """The sizes of the arrays that are brought back to torch for written tensors."""
-    sizes, to_torch = [], writes.to_torch
-    monkeypatch.setattr(writes, "to_torch", lambda a, d: sizes.append(a.size) or to_torch(a, d))
+    sizes, to_torch = [], execution.to_torch
+    monkeypatch.setattr(execution, "to_torch", lambda a, d: sizes.append(a.size) or to_torch(a, d))
     return sizes
 
 
 def addresses(fast, tensors):
     with jax.enable_x64():
-        return [fast._engine.store.slot(t).owned().unsafe_buffer_pointer() for t in tensors]
+        return [fast._core.store.slot(t).owned().unsafe_buffer_pointer() for t in tensors]
 
 
 def copies(fast, shape, *args, **kwargs):
     """The instructions of the compiled program that copy an array of this shape."""
-    engine = fast._engine
-    text = engine.prepare("forward", args, kwargs, engine.compiler.ready).executable.as_text()
+    program = prepare(fast._core, "forward", args, kwargs, lambda call, found: found.plain(call))
+    text = program.executable.compiled.as_text()
     return re.findall(rf"f32\[{','.join(map(str, shape))}\]\S* copy\(.*", text)
 
 

@@ -9,36 +9,38 @@ import torch
 from tqdm.auto import tqdm
 
 from torch_bridge.capture.trace import ModelError, is_capturing
-from torch_bridge.drivers.buckets.padding import Call, Sizes
+from torch_bridge.drivers.buckets.padding import Padded, Sizes
 from torch_bridge.drivers.buckets.spec import Spec
 from torch_bridge.drivers.buckets.trial import Trims, trimmed, try_padding
-from torch_bridge.drivers.calling.eager import call_eagerly
+from torch_bridge.drivers.calling.calls import make_call, precompile
 from torch_bridge.errors import BridgeError, Untraceable
 from torch_bridge.ir.graph import is_random
 from torch_bridge.signature.arguments import Arguments
 from torch_bridge.signature.template import TENSOR, Builder, Flattener, leaves
-from torch_bridge.stages.engine import MOST_KEYS, Engine
-from torch_bridge.stages.frame import Frame
-from torch_bridge.state.convert import copy_to_torch
+from torch_bridge.stages.call import Call, resolve
+from torch_bridge.stages.core import Core
+from torch_bridge.stages.tracing import trace
+from torch_bridge.stages.variants import MOST_KEYS
+from torch_bridge.state.convert import as_tensor
 from torch_bridge.xla.mode import program_mode
 
 _CACHES = ("cache", "past_key_values", "cache_params")
 
 
 class Buckets:
-    """An engine's `call`, with the `buckets=` option applied."""
+    """`make_call`, with the `buckets=` option applied."""
 
-    def __init__(self, engine: Engine, option: Any) -> None:
-        self._engine = engine
-        self._config = getattr(engine.model, "config", None)
+    def __init__(self, core: Core) -> None:
+        self._core, option = core, core.options.buckets
+        self._config = getattr(core.model, "config", None)
         self._spec = Spec(option, self._config)
         self._trims: dict[Any, Trims] = {}
 
-    def _parse(self, method: str, args: Any, kwargs: Any) -> Call | None:
+    def _parse(self, method: str, args: Any, kwargs: Any) -> Padded | None:
         """The call, unless it has nothing to pad."""
-        model, spec = self._engine.model, self._spec
-        function = model.forward if method == "forward" else self._engine.function(method)
-        call = Call(spec, function, self._config, args, kwargs)
+        model, spec = self._core.model, self._spec
+        function = model.forward if method == "forward" else resolve(model, method)
+        call = Padded(spec, function, self._config, args, kwargs)
         if method == "forward" and not (call.named or spec.is_auto):
             raise BridgeError(
                 f"buckets names {list(spec.arguments)}, but {type(model).__name__}.forward has no "
@@ -52,20 +54,21 @@ class Buckets:
         continues = spec.is_auto and any(call.given.get(name) is not None for name in _CACHES)
         return None if continues or not call.sizes or 0 in call.sizes.values() else call
 
-    def call(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def __call__(
+        self, core: Core, method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
         """Make a call through the program of its bucket."""
-        engine = self._engine
         call = None if is_capturing() else self._parse(method, args, kwargs)
         if call is None:
-            return engine.call(method, args, kwargs)
+            return make_call(core, method, args, kwargs)
         real = call.sizes
         sizes = {label: self._spec.size(label, size) for label, size in real.items()}
         padded = call.with_tensors(call.resized(real, sizes))
         if sizes == real:
-            return engine.call(method, *padded)
-        with engine.lock:
+            return make_call(core, method, *padded)
+        with core.lock:
             trims = self._tried(method, call, sizes, Arguments(*padded))
-            result = engine.call(method, *padded)
+            result = make_call(core, method, *padded)
         flat = Flattener()
         template = flat.describe(result)
         # In a result of JAX arrays, one that appears twice is listed twice.
@@ -77,16 +80,16 @@ class Buckets:
         parts = [cut[id(array)] for array in flat.tensors]
         return Builder(parts, flat.code, originals=flat.objects).build(template)
 
-    def _tried(self, method: str, call: Call, sizes: Sizes, arguments: Arguments) -> Trims:
+    def _tried(self, method: str, call: Padded, sizes: Sizes, arguments: Arguments) -> Trims:
         """How to trim the result, from a trial of the first call of this kind."""
         with program_mode():
-            frame, program_key = self._engine.frame(method, arguments)
+            whole = Call(self._core, method, arguments)
         lengths = list(call.sizes.values())
         # Axes that are unpadded, or equally long, cannot be told apart in the result.
         pattern = [(n < sizes[label], lengths.index(n)) for label, n in call.sizes.items()]
-        key = program_key, tuple(pattern), call.has_leading_padding()
+        key = whole.key, tuple(pattern), call.has_leading_padding()
         if key not in self._trims:
-            random = self._is_random(method, frame)
+            random = _is_random(whole)
 
             def run(tensors: dict[str, Any]) -> Any:
                 return self._reference(method, *call.with_tensors(tensors, as_given=False))
@@ -94,51 +97,50 @@ class Buckets:
             with (
                 torch.no_grad(),
                 torch.random.fork_rng(()),
-                _evaluating(self._engine.model, random),
+                _evaluating(self._core.model, random),
             ):
                 self._trims[key] = try_padding(run, call, sizes)
             if len(self._trims) > 4 * MOST_KEYS:
                 del self._trims[next(iter(self._trims))]
         return self._trims[key]
 
-    def _is_random(self, method: str, frame: Frame) -> bool:
-        """Refuses a call that leaves something behind, since padding would reach that too."""
-        try:
-            with program_mode():
-                trace = self._engine.capture(method, frame)
-        except ModelError:  # The trial shows whether the padding or the call is at fault.
-            return False
-        except Untraceable as error:
-            raise BridgeError(f"buckets cannot be used, since {error}") from error
-        if trace.writes or any(_holds_tensor(effect.value) for effect in trace.effects):
-            raise BridgeError(
-                "this call changes the model or its arguments, as batch norm does in training, and "
-                "padding would become part of that change. Call eval(), or do without buckets"
-            )
-        return is_random(trace.graph)
-
     def _reference(self, method: str, args: Any, kwargs: Any) -> Any:
         """The result in eager PyTorch, which compiles nothing, if PyTorch has the weights."""
-        engine = self._engine
-        flat = Arguments(args, kwargs)
-        tensors = [t if isinstance(t, torch.Tensor) else copy_to_torch(t) for t in flat.tensors]
-        args, kwargs, _ = flat.rebuild(tensors)
-        if any(parameter.is_meta for parameter in engine.model.parameters()):
-            return engine.call(method, tuple(args), kwargs)
-        with program_mode():
-            return call_eagerly(engine.function(method), engine.store, None, args, kwargs)
+        core, flat = self._core, Arguments(args, kwargs)
+        args, kwargs, _ = flat.rebuild(list(map(as_tensor, flat.tensors)))
+        if any(parameter.is_meta for parameter in core.model.parameters()):
+            return make_call(core, method, tuple(args), kwargs)
+        with core.locked():
+            core.store.write_back()
+            return resolve(core.model, method)(*args, **kwargs)
 
     def precompile(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Compile the forward for every bucket up to the sizes of these arguments."""
-        engine, call = self._engine, self._parse("forward", args, kwargs)
+        core, call = self._core, self._parse("forward", args, kwargs)
         if call is None:
-            engine.prepare("forward", args, kwargs, engine.compiler.ready)
+            precompile(core, args, kwargs)
             return
         ladders = [self._spec.sizes_up_to(label, size) for label, size in call.sizes.items()]
         for combination in tqdm(list(itertools.product(*ladders)), "Compiling", unit="shape"):
             sizes = dict(zip(call.sizes, combination))
-            padded = call.with_tensors(call.resized(sizes, sizes))
-            engine.prepare("forward", padded[0], padded[1], engine.compiler.ready)
+            precompile(core, *call.with_tensors(call.resized(sizes, sizes)))
+
+
+def _is_random(call: Call) -> bool:
+    """Refuses a call that leaves something behind, since padding would reach that too."""
+    try:
+        with program_mode():
+            found = trace(call, recovers=True)
+    except ModelError:  # The trial shows whether the padding or the call is at fault.
+        return False
+    except Untraceable as error:
+        raise BridgeError(f"buckets cannot be used, since {error}") from error
+    if found.writes or any(_holds_tensor(effect.value) for effect in found.effects):
+        raise BridgeError(
+            "this call changes the model or its arguments, as batch norm does in training, and "
+            "padding would become part of that change. Call eval(), or do without buckets"
+        )
+    return is_random(found.graph)
 
 
 def _holds_tensor(template: Any) -> bool:

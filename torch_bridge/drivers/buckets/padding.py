@@ -11,7 +11,7 @@ import torch
 from torch_bridge.drivers.buckets.sizes import padded
 from torch_bridge.drivers.buckets.spec import BATCH, Spec
 from torch_bridge.errors import BridgeError
-from torch_bridge.state.convert import copy_to_torch, host_view
+from torch_bridge.state.convert import as_tensor, host_view
 
 Sizes = dict[Hashable, int]
 _IGNORED_LABEL = -100
@@ -19,7 +19,7 @@ _ARRAYS = (torch.Tensor, jax.Array, np.ndarray)
 _PADDING_MASKS = ("key_padding_mask", "padding_mask", "pad_mask")  # True hides, as in torch.nn.
 
 
-class Call:
+class Padded:
     """The arguments that have varying axes, as tensors, and the way back to a call."""
 
     def __init__(
@@ -35,8 +35,7 @@ class Call:
         self.traced = any(isinstance(value, jax.core.Tracer) for value in arrays.values())
         self._from_jax = not any(isinstance(value, torch.Tensor) for value in arrays.values())
         self.tensors = {
-            name: value if isinstance(value, torch.Tensor) else copy_to_torch(value)
-            for name, value in ({} if self.traced else arrays).items()
+            name: as_tensor(value) for name, value in ({} if self.traced else arrays).items()
         }
         if spec.is_auto:
             self._add_mask(parameters)

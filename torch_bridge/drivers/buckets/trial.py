@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from torch_bridge.drivers.buckets.padding import Call, Sizes
+from torch_bridge.drivers.buckets.padding import Padded, Sizes
 from torch_bridge.errors import BridgeError
 from torch_bridge.signature.template import TENSOR, Flattener, leaves
 
@@ -38,7 +38,7 @@ def _shorter(real: Sizes, sizes: Sizes) -> Sizes:
     return shorter
 
 
-def try_padding(run: Callable[[dict[str, Any]], Any], call: Call, sizes: Sizes) -> Trims:
+def try_padding(run: Callable[[dict[str, Any]], Any], call: Padded, sizes: Sizes) -> Trims:
     """Compare the padded call with the plain one, and again with less data and loud padding.
 
     The second comparison shows what luck may hide in the first, such as a maximum over padding

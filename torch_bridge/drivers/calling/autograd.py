@@ -7,87 +7,89 @@ what it does under `no_grad`, and the first backward pass runs its forward pass 
 
 import weakref
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from torch_bridge.capture.backward import COTANGENT
 from torch_bridge.compat import torch_private
 from torch_bridge.drivers.calling import second_order
+from torch_bridge.drivers.calling.forward import Forward
 from torch_bridge.errors import BridgeError
+from torch_bridge.ir.graph import inputs_of
 from torch_bridge.passes import partition
-from torch_bridge.signature.arguments import modes
-from torch_bridge.stages.frame import Frame
+from torch_bridge.stages.binding import bind
+from torch_bridge.stages.call import Call
+from torch_bridge.stages.execution import execute
 from torch_bridge.stages.program import Program
 from torch_bridge.state.convert import CPU, to_torch
 from torch_bridge.state.slot import torch_version
 from torch_bridge.xla.mode import program_mode
 
-if TYPE_CHECKING:
-    from torch_bridge.drivers.calling.variant import Variant
-
 
 class Gradients:
-    """The programs that differentiate one variant, each made when it is first needed."""
+    """The programs that differentiate one trace, each made when it is first needed."""
 
-    def __init__(self, variant: "Variant") -> None:
-        trace = variant.trace
+    def __init__(self, forward: Forward) -> None:
+        trace = forward.trace
         assert trace.backward is not None
-        self._variant, self.trace, self.backward = variant, trace, trace.backward
-        self._written = {write.source for write in trace.writes}
+        self.forward, self.backward = forward, trace.backward
         self._kept: list[Any] = []
-        self._forward: Program | None = None
+        self._keeping: Program | None = None
         self._backward: dict[Any, tuple[Program, list[Any]]] = {}
         # A call that changes state cannot be repeated later.
         self.keeps_residuals = bool(trace.writes)
-        self.read = [n.meta["source"] for n in trace.graph.nodes if n.op == "placeholder"]
+        self.read = [node.meta["source"] for node in inputs_of(trace.graph)]
 
-    def forward(self, frame: Frame) -> Program:
+    def keeping(self, call: Call) -> Program:
         """The forward program that also returns the residuals."""
-        if self._forward is None:
-            self._kept = partition.residuals(self.backward, self._written)
+        if self._keeping is None:
+            written = {write.source for write in self.forward.trace.writes}
+            self._kept = partition.residuals(self.backward, written)
             graph = partition.forward_graph(self.backward, self._kept)
-            self._forward = self._variant.make_program(frame, graph, hoist=False)
-        return self._variant.compiler.ready(self._forward)
+            self._keeping = self.forward.program(call, graph, hoist=False)
+        return self._keeping
 
     def residuals(self, outputs: Sequence[Any]) -> Sequence[Any]:
-        """The residuals among the outputs of `forward`."""
+        """The residuals among the outputs of `keeping`."""
         first = len(self.backward.forward)
         return outputs[first : first + len(self._kept)]
 
-    def run(self, call: "_Call", given: dict[int, Any], wanted: Sequence[Any]) -> dict[Any, Any]:
+    def run(self, past: "_Past", given: dict[int, Any], wanted: Sequence[Any]) -> dict[Any, Any]:
         """The gradients of inputs by number, from those of outputs by position."""
         if self.backward.error is not None:
             raise self.backward.error
-        frame, variant = call.frame, self._variant
-        residuals = call.residuals
+        call, residuals, compiler = past.call, past.residuals, past.call.core.compiler
         if residuals is None:
             self.keeps_residuals = True
-            call.require_unchanged(self.read)
-            residuals = self.residuals(variant.execute(frame, self.forward(frame)))
+            past.require_unchanged(self.read)
+            residuals = self.residuals(self.forward.run(call, self.keeping(call)))
         key = tuple(given), tuple(wanted)
         if key not in self._backward:
             graph, numbers = partition.backward_graph(self.backward, self._kept, given, set(wanted))
-            self._backward[key] = variant.compiler.program(graph, frame.sharding_of), numbers
+            made = compiler.computation(graph)
+            inputs, whole = call.structs(made.inputs), call.core.placement.whole
+            program = Program(made, made.target, inputs, whole, made.random)
+            self._backward[key] = compiler.shared(program, made), numbers
         program, numbers = self._backward[key]
-        call.require_unchanged(program.sources)
+        past.require_unchanged(program.sources)
         extra = {(partition.RESIDUAL, n): array for n, array in enumerate(residuals)}
         extra.update({(COTANGENT, position): tensor for position, tensor in given.items()})
-        outputs, failure = variant.compiler.ready(program).run(frame.arrays(program, extra))
-        if failure is not None:
-            condition = program.conditions[failure[0]]
-            raise BridgeError(f"the backward pass failed at {condition.where}: {condition.message}")
-        devices = (frame.tensor(n).device if type(n) is int else CPU for n in numbers)
+        arrays = bind(call, program, extra)
+        try:
+            outputs = execute(call, program, arrays)
+        except BridgeError as error:
+            raise BridgeError(f"the backward pass failed: {error}") from error
+        devices = (call.tensor(n).device if type(n) is int else CPU for n in numbers)
         return dict(zip(numbers, map(to_torch, outputs, devices)))
 
 
-class _Call:
+class _Past:
     """What one forward call leaves for its backward pass."""
 
-    def __init__(self, gradients: Gradients, frame: Frame, residuals: Any, lock: Any) -> None:
-        self.gradients, self.frame, self.residuals, self.lock = gradients, frame, residuals, lock
-        self._tensors = [*frame.arguments.tensors, *frame.scan.tensors, *frame.strays]
-        self.modes = modes()
+    def __init__(self, gradients: Gradients, call: Call, residuals: Any, again: Any) -> None:
+        self.gradients, self.call, self.residuals, self.again = gradients, call, residuals, again
+        self._tensors = [*call.arguments.tensors, *call.scan.tensors, *call.strays]
         # By position, the results that other results are computed from.
         self.intermediates: dict[int, weakref.ref[torch.Tensor]] = {}
         try:
@@ -103,10 +105,10 @@ class _Call:
         retained = self._retained(given, node)
         if torch.is_grad_enabled():
             self.require_unchanged(self.gradients.read)
-            trace = self.gradients.trace
-            return second_order.gradients(self.frame, trace, self.modes, given, wanted, retained)
+            trace = self.gradients.forward.trace
+            return second_order.gradients(self.call, trace, given, wanted, retained, self.again)
         totals = [(partition.TOTAL, position) for position in retained]
-        with self.lock, program_mode():
+        with self.call.core.lock, program_mode():
             gradients = self.gradients.run(self, given, [*wanted, *totals])
         for position, result in retained.items():
             if (rest := gradients.get((partition.TOTAL, position))) is not None:
@@ -135,10 +137,8 @@ class _Call:
     def require_unchanged(self, sources: Sequence[Any]) -> None:
         for source in sources:
             if type(source) is int and _version(self._tensors[source]) != self._versions[source]:
-                tensor = self._tensors[source]
-                name = (
-                    self.frame.store.slot(tensor).name or f"a tensor of shape {list(tensor.shape)}"
-                )
+                slot = self.call.slot(source)
+                name = slot.name or f"a tensor of shape {list(slot.tensor.shape)}"
                 raise BridgeError(
                     f"{name}, which the gradient needs, has been modified by an inplace operation "
                     "since the forward call. Call backward() before changing it, or pass a clone"
@@ -153,20 +153,20 @@ class CompiledCall(torch.autograd.Function):
     """The autograd node of a call. Its results exist already; this only gives them a history."""
 
     @staticmethod
-    def forward(ctx: Any, call: _Call, results: list[torch.Tensor], *inputs: torch.Tensor) -> Any:
-        ctx.call = call
+    def forward(ctx: Any, past: _Past, results: list[torch.Tensor], *inputs: torch.Tensor) -> Any:
+        ctx.past = past
         ctx.set_materialize_grads(False)
         return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *cotangents: torch.Tensor | None) -> Any:
-        call = ctx.call
-        if call is None:
+        past = ctx.past
+        if past is None:
             raise BridgeError(
                 "trying to backward through the graph a second time; pass retain_graph=True to "
                 "the first backward()"
             )
-        backward = call.gradients.backward
+        backward = past.gradients.backward
         given = {p: tensor for p, tensor in zip(backward.outputs, cotangents) if tensor is not None}
         wanted = [n for n, needed in zip(backward.inputs, ctx.needs_input_grad[2:]) if needed]
         if not all(map(torch_private.has_storage, given.values())):
@@ -174,21 +174,21 @@ class CompiledCall(torch.autograd.Function):
                 "batched gradients do not reach through a wrapped module. Leave out "
                 "vectorize=True or is_grads_batched=True, or use torch.func.jacrev"
             )
-        gradients = call.differentiate(given, wanted, ctx) if given else {}
+        gradients = past.differentiate(given, wanted, ctx) if given else {}
         if not torch_private.keeps_graph():
-            ctx.call = None
+            ctx.past = None
         return None, None, *map(gradients.get, backward.inputs)
 
 
 def with_history(
-    gradients: Gradients, frame: Frame, outputs: Sequence[Any], kept: bool, lock: Any
+    gradients: Gradients, call: Call, outputs: Sequence[Any], kept: bool, again: Any
 ) -> dict[int, torch.Tensor]:
     """The differentiable outputs by position, as tensors that lead back to the inputs."""
     backward = gradients.backward
-    call = _Call(gradients, frame, gradients.residuals(outputs) if kept else None, lock)
+    past = _Past(gradients, call, gradients.residuals(outputs) if kept else None, again)
     results = [
         to_torch(outputs[p], device) for p, device in zip(backward.outputs, backward.devices)
     ]
-    made = dict(zip(backward.outputs, CompiledCall.apply(call, results, *call.inputs())))
-    call.intermediates = {position: weakref.ref(made[position]) for position in backward.totals}
+    made = dict(zip(backward.outputs, CompiledCall.apply(past, results, *past.inputs())))
+    past.intermediates = {position: weakref.ref(made[position]) for position in backward.totals}
     return made

@@ -1,45 +1,65 @@
 """Runs a call in eager PyTorch, when no program can stand for it."""
 
-from collections.abc import Callable
+import warnings
 from typing import Any
 
+import jax
+import numpy as np
 import torch
 
 from torch_bridge.capture.trace import ModelError
-from torch_bridge.errors import BridgeError, BridgeIndexError
+from torch_bridge.errors import BridgeWarning
 from torch_bridge.signature.arguments import Arguments
 from torch_bridge.signature.template import Builder, Flattener
-from torch_bridge.state.convert import copy_to_torch
-from torch_bridge.state.store import Store
+from torch_bridge.stages.call import Method, resolve
+from torch_bridge.stages.core import Core
+from torch_bridge.state.convert import as_tensor
+from torch_bridge.xla.mode import program_mode
 
 
-def call_eagerly(
-    function: Callable[..., Any], store: Store, arguments: Arguments | None, args: Any, kwargs: Any
+def fall_back(
+    core: Core, method: Method, arguments: Arguments | None, args: Any, kwargs: Any, failure: Any
+) -> Any:
+    """Eager PyTorch gives the result, or the very error that the user would get without us."""
+    raised = isinstance(failure, ModelError)
+    distributed = core.placement.mesh is not None
+    if core.options.strict or distributed or any(p.is_meta for p in core.model.parameters()):
+        raise failure.located() if raised else failure
+    try:
+        with program_mode():
+            result = _call_eagerly(core, method, arguments, args, kwargs, raised)
+    except Exception as error:
+        if not raised or type(error) not in (RuntimeError, IndexError):
+            raise
+        raise failure.located(error)  # noqa: B904
+    core.stats.eager_calls += 1
+    reason = f"capture raised {failure.__cause__!r}" if raised else str(failure)
+    topic = reason.partition(";")[0]
+    if topic not in core.warned:
+        core.warned.add(topic)
+        warnings.warn(
+            f"this call of {type(core.model).__name__} runs in eager PyTorch, not in JAX: "
+            f"{reason}. strict=True makes this an error",
+            BridgeWarning,
+            stacklevel=3,
+        )
+    return result
+
+
+def _call_eagerly(
+    core: Core, method: Method, arguments: Arguments | None, args: Any, kwargs: Any, raised: bool
 ) -> Any:
     """The call on the original module, in the kind of arrays that the caller uses."""
-    store.write_back()
-    if arguments is None or all(isinstance(t, torch.Tensor) for t in arguments.tensors):
-        return function(*args, **kwargs)
-    tensors = [t if isinstance(t, torch.Tensor) else copy_to_torch(t) for t in arguments.tensors]
-    args, kwargs, _ = arguments.rebuild(tensors)
-    if not arguments.from_jax:
+    function = resolve(core.model, method)
+    core.store.write_back()
+    if arguments is not None:
+        # A model that has raised may want the NumPy arrays among its tensors as they are.
+        foreign = jax.Array if raised and not arguments.from_jax else (jax.Array, np.ndarray)
+        if any(isinstance(array, foreign) for array in arguments.tensors):
+            args, kwargs, _ = arguments.rebuild(list(map(as_tensor, arguments.tensors)))
+    if arguments is None or not arguments.from_jax:
         return function(*args, **kwargs)
     flat = Flattener(arrays=torch.Tensor)
     with torch.no_grad():
         template = flat.describe(function(*args, **kwargs))
-    placement = store.placement
-    arrays = [placement.own(t, placement.argument_sharding(t.shape)) for t in flat.tensors]
-    return Builder(arrays, flat.code).build(template)
-
-
-def located(error: BaseException, failure: ModelError) -> BaseException:
-    """An operator's error as ours, with the user's line. The model's own errors are kept."""
-    kinds: dict[type, type[BridgeError]] = {RuntimeError: BridgeError, IndexError: BridgeIndexError}
-    if failure.where is None:
-        return error
-    if type(error) not in kinds:
-        error.add_note(f"at {failure.where}")
-        return error
-    ours = kinds[type(error)](f"{error}, at {failure.where}")
-    ours.__cause__ = error
-    return ours
+    return Builder(list(map(core.placement.argument, flat.tensors)), flat.code).build(template)

@@ -1,6 +1,6 @@
 """Remembers the last call, so that one just like it goes straight to the same program.
 
-It checks all that the key and the frame would. It is for calls of inference on CPU tensors alone,
+It checks all that the key and the binding would. It is for calls of inference on CPU tensors alone,
 where finding the program can take longer than running it.
 """
 
@@ -10,57 +10,58 @@ import jax
 import torch
 
 from torch_bridge.compat import torch_private
-from torch_bridge.drivers.calling.variant import Variant
-from torch_bridge.signature.arguments import modes
+from torch_bridge.drivers.calling.variant import CallVariant
+from torch_bridge.signature.objects import public_attributes
 from torch_bridge.signature.template import TENSOR, Builder
-from torch_bridge.stages.frame import Frame
+from torch_bridge.stages.call import Call
+from torch_bridge.stages.modes import modes
 from torch_bridge.state.convert import host_view, to_torch
 from torch_bridge.xla.mode import program_mode
 
 
-def is_repeatable(frame: Frame, variant: Variant) -> bool:
+def is_repeatable(call: Call, variant: CallVariant) -> bool:
     """Whether a call that just ran took distinct tensors, and did nothing but make new ones."""
-    arguments, trace = frame.arguments, variant.trace
+    arguments, trace = call.arguments, variant.trace
     if trace.backward or trace.writes or trace.effects or trace.strays:
         return False
-    values, program = (*arguments.args, *arguments.kwargs.values()), variant.plain(frame)
+    values, program = (*arguments.args, *arguments.kwargs.values()), variant.plain(call)
+    executable = call.core.compiler.executable(program)
     return (
         0 < len(values) == len(arguments.tensors)
         and all(type(value) is torch.Tensor and value.is_cpu for value in values)
         and program.target.mesh is None
         and not (program.donations or program.random)
-        and program in frame.store.bound
-        and all(condition.error is not None for condition in program.conditions)
+        and program in call.core.store.bound
+        and all(condition.error is not None for condition in executable.conditions)
         and all(r.same_as is r.view_of_input is r.view_of_output is None for r in trace.results)
     )
 
 
 class Repeat:
-    """One variant with its state bound. It keeps no argument alive."""
+    """One program with its state bound. The store drops it when an array is replaced."""
 
-    def __init__(self, frame: Frame, variant: Variant) -> None:
-        arguments = frame.arguments
+    def __init__(self, call: Call, variant: CallVariant) -> None:
+        arguments = call.arguments
         self._form = len(arguments.args), tuple(arguments.kwargs), modes()
         self._guards = torch_private.TensorGuards(
             *arguments.tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
         )
-        self._store, self._scan, self._trace = frame.store, frame.scan, variant.trace
-        self._program = variant.plain(frame)
+        self._scan, self._trace, program = call.scan, variant.trace, variant.plain(call)
+        self._binding = call.core.store.bound[program]
+        self._executable = call.core.compiler.executable(program)
         # In JAX's default mode, only a 64-bit argument would be narrowed on its way in.
         self._is_wide = any(tensor.itemsize > 4 for tensor in arguments.tensors)
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The result, or NotImplemented if anything differs. The caller holds the lock."""
-        store, program = self._store, self._program
+        binding, scan = self._binding, self._scan
         tensors = (*args, *kwargs.values())
         if (
             (len(args), tuple(kwargs), modes()) != self._form
             or not self._guards.check(*tensors)  # It also refuses one tensor given twice.
-            or any(map(vars, tensors))
+            or (any(map(vars, tensors)) and any(map(public_attributes, tensors)))
+            or not (binding.holds(scan) and scan.is_current())
         ):
-            return NotImplemented
-        binding = None if store.has_handed_out else store.bound.get(program)
-        if binding is None or not (binding.holds(self._scan) and self._scan.is_current()):
             return NotImplemented
         arrays = binding.arrays.copy()
         for position, source, _ in binding.open:
@@ -71,10 +72,7 @@ class Repeat:
         return self._run(arrays)
 
     def _run(self, arrays: list[Any]) -> Any:
-        program, trace = self._program, self._trace
-        outputs, failure = program.run(arrays)
-        if failure is not None:
-            raise program.conditions[failure[0]].failure(failure[1])
+        outputs, trace = self._executable.run(arrays), self._trace
         if trace.template == (TENSOR, 0):
             return to_torch(outputs[trace.results[0].position], trace.results[0].device)
         results = [to_torch(outputs[result.position], result.device) for result in trace.results]

@@ -12,9 +12,9 @@ import torch
 from torch_bridge.capture.trace import Trace, is_capturing
 from torch_bridge.errors import BridgeError
 from torch_bridge.ir.graph import is_random
-from torch_bridge.signature.arguments import modes
 from torch_bridge.signature.template import KNOWN, Flattener, leaves
-from torch_bridge.stages.frame import Frame
+from torch_bridge.stages.call import Call, resolve
+from torch_bridge.stages.modes import modes
 from torch_bridge.stages.scan import Scan
 
 _functions: weakref.WeakKeyDictionary[Scan, Callable[..., Any]] = weakref.WeakKeyDictionary()
@@ -26,12 +26,12 @@ def _refusal(reason: str) -> BridgeError:
     )
 
 
-def _obstacle(frame: Frame, trace: Trace, modes_then: Any) -> str | None:
+def _obstacle(call: Call, trace: Trace) -> str | None:
     if trace.writes or trace.effects:
         return "it changes state"
     if is_random(trace.graph):
         return "it draws random numbers"
-    if modes() != modes_then or not frame.scan.is_current():
+    if modes() != call.key.modes or not call.scan.is_current():
         return "the model or autocast has changed since"
     known = any(type(leaf) is tuple and leaf[0] == KNOWN for _, leaf in leaves(trace.template))
     if known or any(tensor.requires_grad for tensor in trace.strays):
@@ -40,18 +40,13 @@ def _obstacle(frame: Frame, trace: Trace, modes_then: Any) -> str | None:
 
 
 def _pullback(state: Sequence[torch.Tensor]) -> Callable[..., Any]:
-    def pullback(model: Any, method: Any, call: Any, cotangents: Any, wanted: Any) -> Any:
+    def pullback(model: Any, method: Any, arguments: Any, cotangents: Any, wanted: Any) -> Any:
         if not is_capturing():  # On real tensors, a gradient would run on into the arguments' past.
             raise _refusal("its backward pass cannot be compiled for a second derivative")
         given, returned = Flattener(), Flattener(arrays=torch.Tensor)
-        given.describe(call)
+        given.describe(arguments)
         inputs = [*given.tensors, *state]
-        args, kwargs = call
-        if callable(method):
-            returned.describe(method(model, *args, **kwargs))
-        else:
-            function = model if method == "forward" else getattr(model, method)
-            returned.describe(function(*args, **kwargs))
+        returned.describe(resolve(model, method)(*arguments[0], **arguments[1]))
         return torch.autograd.grad(
             [returned.tensors[number] for number in cotangents],
             [inputs[number] for number in wanted],
@@ -64,17 +59,17 @@ def _pullback(state: Sequence[torch.Tensor]) -> Callable[..., Any]:
 
 
 def gradients(
-    frame: Frame, trace: Trace, modes_then: Any, given: dict[int, torch.Tensor],
-    wanted: Sequence[int], retained: Collection[int],
+    call: Call, trace: Trace, given: dict[int, torch.Tensor], wanted: Sequence[int],
+    retained: Collection[int], again: Callable[..., Any],
 ) -> dict[int, Any]:  # fmt: skip
     """The gradients of inputs by number, from those of outputs by position, with a history."""
     if retained:
         raise _refusal("one of its results retains its gradient")
-    if reason := _obstacle(frame, trace, modes_then):
+    if reason := _obstacle(call, trace):
         raise _refusal(reason)
-    engine, method = frame.caller
     numbers = {result.position: number for number, result in enumerate(trace.results)}
     cotangents = {numbers[position]: tensor for position, tensor in given.items()}
-    call = frame.arguments.rebuild(frame.arguments.tensors)[:2]
-    pullback = _functions.setdefault(frame.scan, _pullback(frame.scan.tensors))
-    return dict(zip(wanted, engine.call(pullback, (method, call, cotangents, wanted), {})))
+    arguments = call.arguments.rebuild(call.arguments.tensors)[:2]
+    pullback = _functions.setdefault(call.scan, _pullback(call.scan.tensors))
+    found = again(call.core, pullback, (call.method, arguments, cotangents, wanted), {})
+    return dict(zip(wanted, found))

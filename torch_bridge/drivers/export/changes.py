@@ -12,30 +12,24 @@ from torch_bridge.signature import objects
 from torch_bridge.signature.effects import ATTRIBUTE, ENTRY, Effect
 from torch_bridge.signature.objects import MISSING, Value
 from torch_bridge.signature.template import TENSOR, TUPLE
-from torch_bridge.stages.frame import Frame
+from torch_bridge.stages.call import Call
 from torch_bridge.state.store import BUFFERS, PARAMS
 
 _OPERATORS = torch_private.Operator, torch_private.Packet  # They fill caches on first use.
 
 
-def changed_state(frame: Frame, trace: Trace) -> tuple[dict[int, int], list[int]]:
+def changed_state(call: Call, trace: Trace) -> tuple[dict[int, int], list[int]]:
     """For each input of the model's that the call changes, the output that is its next value.
 
     The list has the plain attributes that it assigns and does not read, such as a weight under
     `weight_norm`. They are not state.
     """
+    store = call.core.store
     dropped: list[int] = []
-    registered = {
-        frame.store.slot(t)
-        for kind in (PARAMS, BUFFERS)
-        for t in frame.store.tensors(kind).values()
-    }
-    changes = {w.source: w.position for w in trace.writes if w.source >= frame.given}
-    surroundings, given = frame.scan.surroundings, len(frame.arguments.objects)
-    sources = {
-        id(tensor): frame.given + first
-        for tensor, first in zip(surroundings.tensors, surroundings.first_alias)
-    }
+    registered = {slot for kind in (PARAMS, BUFFERS) for slot in store.slots(kind).values()}
+    changes = {w.source: w.position for w in trace.writes if w.source >= call.given}
+    surroundings, given = call.scan.surroundings, len(call.arguments.objects)
+    sources = call.sources()
     read = {node.meta["source"] for node in inputs_of(trace.graph)}
     outputs = outputs_of(trace.graph)
 
@@ -52,11 +46,11 @@ def changed_state(frame: Frame, trace: Trace) -> tuple[dict[int, int], list[int]
         source, result = sources[id(old)], trace.results[template[1]]
         if result.same_as == source:
             return True
-        if source not in read and frame.store.slot(old) not in registered:
+        if source not in read and store.slot(old) not in registered:
             dropped.append(source)
             return True
         shape, dtype = outputs[result.position].meta["spec"]
-        if (tuple(map(int, shape)), dtype) != spec_of(old) or _is_tied(frame, old):
+        if (tuple(map(int, shape)), dtype) != spec_of(old) or _is_tied(call, old):
             return False
         changes[source] = result.position
         return True
@@ -83,7 +77,7 @@ def _value_before(effect: Effect, owner: Any) -> Any:
     return members.get(effect.key, MISSING)
 
 
-def _is_tied(frame: Frame, tensor: torch.Tensor) -> bool:
+def _is_tied(call: Call, tensor: torch.Tensor) -> bool:
     """An assignment to one of a tensor's names would leave the others with the old value."""
-    name = frame.store.slot(tensor).name
-    return any(name in names for names in frame.store.ties())
+    name = call.core.store.slot(tensor).name
+    return any(name in names for names in call.core.store.ties())

@@ -1,6 +1,5 @@
 """Runs an export. Nothing here imports torch."""
 
-import functools
 import os
 import threading
 from collections.abc import Sequence
@@ -17,9 +16,10 @@ from torch_bridge.drivers.export.structure import build
 from torch_bridge.errors import BridgeError, BridgeIndexError
 from torch_bridge.targets import target_of
 from torch_bridge.xla.devices import find_device
-from torch_bridge.xla.disk_cache import compile_or_load
+from torch_bridge.xla.executable import Executable, Lowered
 from torch_bridge.xla.mode import program_mode
-from torch_bridge.xla.stats import Stats
+from torch_bridge.xla.stats import Stats, log
+from torch_bridge.xla.status import Condition, raise_failure
 
 KEY = "rng"
 _MOST_EXECUTABLES = 256
@@ -105,9 +105,9 @@ class LoadedModule:
         self.stats = Stats()
         self._manifest, self._programs, self._state = manifest, programs, state
         self._sharding = jax.sharding.SingleDeviceSharding(device)
-        self._cache_dir, self._options = cache_dir, dict(target_of(device).xla_options)
+        self._cache_dir, self._options = cache_dir, target_of(device).xla_options
         self._key_is_an_argument = any(a["name"] == KEY for a in manifest["arguments"])
-        self._executables: dict[Any, Any] = {}
+        self._executables: dict[Any, Executable] = {}
         self._lock = threading.Lock()
 
     @property
@@ -140,14 +140,14 @@ class LoadedModule:
                 outputs = self._trace(number, inputs, wide)
             else:
                 with program_mode():
-                    outputs = self._run(number, inputs, tuple(sizes.values()))
+                    outputs = self._run(number, inputs, sizes)
         return build(program["result"], outputs, sizes)
 
     def _names(self, program: dict[str, Any]) -> list[str]:
         names = list(self._state)
         return [names[number] for number in (*program["writes"], *program["reads"])]
 
-    def _run(self, number: int, inputs: list[Any], sizes: tuple[int, ...]) -> Sequence[Any]:
+    def _run(self, number: int, inputs: list[Any], sizes: dict[str, int]) -> Sequence[Any]:
         program = self._manifest["programs"][number]
         names, written = self._names(program), len(program["writes"])
         inputs = [
@@ -161,26 +161,25 @@ class LoadedModule:
             donated = set(map(id, arrays[:written]))
             if donated.intersection(map(id, inputs)):
                 arrays[len(names) :] = map(jnp.copy, inputs)
-            outputs = self._executable(number, sizes, arrays)(*arrays)
-            self._state.update(zip(names[:written], outputs))
-        if program["conditions"]:
-            _raise_failure(program["conditions"], outputs[-1])
-        elif outputs:  # Inputs may be in the caller's memory, which is theirs again after this.
-            outputs[-1].block_until_ready()
-        return outputs[written:]
+            executable = self._executable(number, tuple(sizes.items()), arrays)
+            return executable.run(arrays, lambda new, *_: self._state.update(zip(names, new)))
 
-    def _executable(self, number: int, sizes: tuple[int, ...], arrays: list[Any]) -> Any:
+    def _executable(self, number: int, sizes: tuple[Any, ...], arrays: list[Any]) -> Executable:
         executable = self._executables.pop(sizes, None)
         if executable is None:
-            donated = range(len(self._manifest["programs"][number]["writes"]))
-            call = jax.jit(
-                self._programs[number].call, donate_argnums=donated, out_shardings=self._sharding
-            )
-            structs = (
-                jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=self._sharding) for a in arrays
-            )
-            lowered = call.lower(*structs)
-            executable = compile_or_load(lowered, self._options, self._cache_dir, self.stats)
+            log.info("compiling: the export has not run at the sizes %s", dict(sizes))
+            program, sharding = self._manifest["programs"][number], self._sharding
+            conditions, written = _conditions(program), len(program["writes"])
+
+            def export(*arrays: Any) -> Any:
+                outputs = list(self._programs[number].call(*arrays))
+                status = outputs.pop() if conditions else None
+                return outputs[:written], outputs[written:], status
+
+            structs = (jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding) for a in arrays)
+            jitted = jax.jit(export, donate_argnums=range(written), out_shardings=sharding)
+            lowered = Lowered(jitted.lower(*structs), conditions, self._options)
+            executable = lowered.compile(self._cache_dir, self.stats)
         self._executables[sizes] = executable
         if len(self._executables) > _MOST_EXECUTABLES:
             del self._executables[next(iter(self._executables))]
@@ -202,8 +201,7 @@ class LoadedModule:
             dtypes = [jax.dtypes.canonicalize_dtype(output.dtype) for output in outputs]
         outputs = [output.astype(dtype) for output, dtype in zip(outputs, dtypes)]
         if program["conditions"]:
-            check = functools.partial(_raise_failure, program["conditions"])
-            jax.debug.callback(check, outputs[-1])
+            raise_failure(_conditions(program), outputs[-1])
         return outputs
 
 
@@ -224,17 +222,18 @@ def _seed(key: Any) -> Any:
     return jax.random.bits(jax.random.wrap_key_data(key, impl="rbg"), (2,), np.uint32)
 
 
-def _raise_failure(conditions: Sequence[dict[str, str]], status: Any) -> None:
-    failed, observed = np.asarray(status).tolist()
-    if failed < 0:
-        return
-    condition = conditions[int(failed)]
-    if condition["kind"] == "guard":
-        raise BridgeError(
-            f"the code at {condition['where']} depends on the value of a tensor. The export holds "
+def _conditions(program: dict[str, Any]) -> list[Condition]:
+    """To an export, which cannot trace again, a guard that fails is an error like any other."""
+
+    def condition(entry: dict[str, str]) -> Condition:
+        if entry["kind"] != "guard":
+            error = BridgeIndexError if entry["kind"] == "index" else BridgeError
+            return Condition(entry["message"], entry["where"], error)
+        message = (
+            f"the code at {entry['where']} depends on the value of a tensor. The export holds "
             "only the path that its example took, and this call needs another. Use torch.where or "
             "torch.cond there, and export again"
         )
-    shown = int(observed) if observed.is_integer() else observed
-    error = BridgeIndexError if condition["kind"] == "index" else BridgeError
-    raise error(f"{condition['message'].replace('{}', str(shown))}, at {condition['where']}")
+        return Condition(message, "", BridgeError)
+
+    return list(map(condition, program["conditions"]))

@@ -23,15 +23,15 @@ from torch_bridge.drivers.export.weights import Weights
 from torch_bridge.errors import BridgeError
 from torch_bridge.ir.dtypes import exact_dtype
 from torch_bridge.signature.arguments import Arguments
-from torch_bridge.stages.engine import Engine
+from torch_bridge.stages.call import Call
+from torch_bridge.stages.core import Core
 from torch_bridge.targets import TARGETS
-from torch_bridge.xla.mode import program_mode
 
 PLATFORMS = tuple(TARGETS)
 
 
 def export(
-    engine: Engine,
+    core: Core,
     path: str | os.PathLike[str],
     args: Any,
     kwargs: Mapping[str, Any] | None,
@@ -42,21 +42,22 @@ def export(
     folder, platforms = as_path(path), _checked_platforms(platforms)
     args, kwargs = _checked_example(args, kwargs)
     if isinstance(dynamic_shapes, (torch.export.ShapesCollection, torch.export.AdditionalInputs)):
-        dynamic_shapes = dynamic_shapes.dynamic_shapes(engine.model, args, kwargs)
+        dynamic_shapes = dynamic_shapes.dynamic_shapes(core.model, args, kwargs)
     # One tensor in two places, as in `labels=input_ids`, is two inputs of the export.
     arguments = Arguments(
         *torch_private.pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs))
     )
     if arguments.traced:
         raise BridgeError("export needs example arrays, and cannot run inside jax.jit")
-    described = describe_arguments(arguments, engine.model.forward)
+    described = describe_arguments(arguments, core.model.forward)
     shapes = Shapes([shape for shape, _, _ in arguments.specs], described, dynamic_shapes)
     require_writable(folder)
-    with engine.lock, program_mode(), torch.no_grad(), warnings.catch_warnings():
+    with core.locked(), torch.no_grad(), warnings.catch_warnings():
         # fx cannot generate code for a graph with symbolic arguments, and we never ask it to.
         warnings.filterwarnings("ignore", "Raw Sym")
-        frame, _ = engine.frame("forward", arguments)
-        programs, gaps = cover(shapes, Exporter(engine, frame, shapes, platforms))
+        call = Call(core, "forward", arguments)
+        call.loose = ()  # The export takes the dtypes of its example.
+        programs, gaps = cover(shapes, Exporter(call, shapes, platforms))
         _check_together(programs, described)
         entries = {
             "versions": {"jax": jax.__version__, "torch": torch.__version__},
@@ -66,7 +67,7 @@ def export(
             "dimensions": {n: {"min": d.min, "max": d.max} for n, d in shapes.dimensions.items()},
         }
         try:
-            _write(folder, entries, programs, gaps, Weights(engine.store))
+            _write(folder, entries, programs, gaps, Weights(core.store))
         except (OSError, safetensors.SafetensorError) as error:
             raise BridgeError(f"the export cannot be written to {folder}: {error}") from error
 

@@ -14,11 +14,9 @@ from torch_bridge.capture.backward import COTANGENT
 from torch_bridge.capture.trace import Trace
 from torch_bridge.errors import BridgeError
 from torch_bridge.ir.graph import inputs_of, outputs_of
-from torch_bridge.ops.context import Condition
-from torch_bridge.ops.lowering import Lowering
 from torch_bridge.passes import partition
-from torch_bridge.passes.pipeline import optimize
 from torch_bridge.stages.compiler import Compiler
+from torch_bridge.xla.status import Status, raise_failure
 
 Arrays = dict[int, jax.Array]  # By the number of the input.
 
@@ -51,7 +49,7 @@ class Differentiable:
     ) -> None:
         self._trace, self._compiler, self._recapture = trace, compiler, recapture
         self._target = compiler.target()
-        self._conditions: list[Condition] = []  # Of every graph lowered so far.
+        self._status = Status()  # It has the conditions of every graph lowered so far.
         self.sources = [node.meta["source"] for node in inputs_of(trace.graph)]
 
         def model(arrays: Arrays, key: Any) -> Any:
@@ -68,36 +66,16 @@ class Differentiable:
         axes = _varying(jax.tree.leaves((arrays, key)))
         arrays = {n: _vary(x, axes) if _is_inexact(x) else x for n, x in arrays.items()}
         outputs, status = _with_automatic_axes(self._function, arrays, key)
-        if self._conditions:
-            status = jax.lax.stop_gradient(status)
-            if isinstance(status, jax.core.Tracer):
-                jax.lax.cond(
-                    status[0] < 0, lambda: None, lambda: jax.debug.callback(self._report, status)
-                )
-            else:
-                self._report(status)
+        if self._status.conditions:
+            raise_failure(self._status.conditions, status)
         return dict(zip(_positions(self._trace), outputs))
 
-    def _report(self, status: Any) -> None:
-        failed, observed = status.tolist()
-        if failed >= 0:
-            raise self._conditions[int(failed)].failure(observed)
-
     def _run(self, graph: fx.Graph, arrays: Mapping[Any, Any], key: Any) -> tuple[list[Any], Any]:
-        self._compiler.admit(graph)
-        graph = optimize(graph, self._target, (), self._compiler.options.precision)
-        lowering = Lowering(self._target, key)
-        try:
-            inputs = [arrays[node.meta["source"]] for node in inputs_of(graph)]
-        except KeyError:
-            raise _differs() from None
-        outputs = lowering.run(graph, *inputs)
-        status = lowering.status()
-        if status is None:
-            return outputs, jnp.array([-1.0, 0.0])
-        first = len(self._conditions)
-        self._conditions += [condition for condition, _, _ in lowering.conditions]
-        return outputs, jnp.where(status[0] < 0, status, status + jnp.array([first, 0.0]))
+        computation = self._compiler.computation(graph, target=self._target)
+        if computation.inputs.keys() - arrays.keys():
+            raise _differs()
+        status = self._status.inner()
+        return computation(arrays, key, status), status.array()
 
     def _forward(self, primals: Mapping[int, Any], key: Any) -> Any:
         arrays = _only_once({number: primal.value for number, primal in primals.items()})

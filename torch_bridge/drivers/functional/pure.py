@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from typing import Any
 
 import jax
@@ -10,8 +10,7 @@ import jax.numpy as jnp
 import torch
 
 from torch_bridge.capture.inputs import Form
-from torch_bridge.capture.trace import ModelError, Request, Trace, capture
-from torch_bridge.drivers.calling.eager import located
+from torch_bridge.capture.trace import Trace
 from torch_bridge.drivers.functional import state
 from torch_bridge.drivers.functional.differentiable import Differentiable
 from torch_bridge.drivers.functional.pytrees import register_classes
@@ -22,44 +21,35 @@ from torch_bridge.signature import objects
 from torch_bridge.signature.arguments import Arguments
 from torch_bridge.signature.effects import ATTRIBUTE, Effect
 from torch_bridge.signature.template import TENSOR
+from torch_bridge.stages.call import Call, Method
+from torch_bridge.stages.core import Core
 from torch_bridge.stages.delivery import deliver_arrays
-from torch_bridge.stages.engine import MOST_KEYS, Engine, Method
-from torch_bridge.stages.frame import Frame
-
-# What JAX's 32-bit mode makes of PyTorch's indices, and NumPy of its floats.
-CUSTOMARY = {torch.int32: torch.int64, torch.float64: torch.float32}
+from torch_bridge.stages.tracing import trace
+from torch_bridge.stages.variants import Variant, run_variant
 
 
-def call(
-    engine: Engine,
-    method: Method,
-    given: list[tuple[torch.Tensor, Any]],
-    args: Any,
-    kwargs: Any,
-    rng: Any = None,
+def make_pure_call(
+    core: Core, method: Method, given: list[Any], args: Any, kwargs: Any, rng: Any = None
 ) -> tuple[Any, dict[int, jax.Array]]:
-    """Call with arrays in the place of some of the module's tensors.
+    """Call with arrays in the place of some of the module's tensors, `given` as pairs of the two.
 
     Returns the output, and the new values of the tensors that the call changes, by their ids.
     """
     arguments = Arguments(tuple(args), kwargs)
     arrays = {n: state.to_array(x, "an argument") for n, x in enumerate(arguments.tensors)}
-    with engine.lock, torch.no_grad():
-        frame, key = engine.frame(method, arguments)
-        sources = state.sources(frame)
+    with core.lock, torch.no_grad():
+        call = Call(core, method, arguments)
+        sources = call.sources()
         for tensor, array in given:
             arrays[sources[id(tensor)]] = state.to_array(array, "an entry of the state")
-        dtypes = {number: torch_dtype(array.dtype) for number, array in arrays.items()}
-        known, full_key = engine.pure_calls, (key, tuple(dtypes.items()))
-        variant = known.pop(full_key, None) or _Variant(engine, method, frame, dtypes)
-        known[full_key] = variant
-        if len(known) > MOST_KEYS:
-            del known[next(iter(known))]
-        variant.method, frame.strays = method, variant.trace.strays
+        dtypes = tuple((number, torch_dtype(array.dtype)) for number, array in arrays.items())
+        call.key, call.loose = call.key._replace(dtypes=dtypes), range(call.given)
+        variant = run_variant(call, _PureVariant, lambda variant: variant)
+        variant.method = method
         for number in variant.function.sources:
             if number not in arrays:
-                arrays[number] = state.current(engine.store, frame.tensor(number))
-    return variant.run(frame, arrays, rng)
+                arrays[number] = state.current(core.store, call.tensor(number))
+    return variant.run(call, arrays, rng)
 
 
 def as_key(rng: Any) -> jax.Array | None:
@@ -71,95 +61,78 @@ def as_key(rng: Any) -> jax.Array | None:
     return rng if jnp.issubdtype(rng.dtype, jax.dtypes.prng_key) and not rng.shape else None
 
 
-class _Variant:
+class _PureVariant(Variant):
     """What the calls with one key share."""
 
-    def __init__(
-        self, engine: Engine, method: Method, frame: Frame, dtypes: Mapping[int, torch.dtype]
-    ) -> None:
-        self._engine, self.method, self._dtypes = engine, method, dict(dtypes)
-        self._state = frame.scan.state
-        blanks = [jax.ShapeDtypeStruct(x.shape, bool) for x in frame.arguments.tensors]
-        args, kwargs, _ = frame.arguments.rebuild(blanks)
+    limited = False  # JAX has traced the caller's function as often.
+
+    def __init__(self, call: Call) -> None:
+        self._core, self.method, self._dtypes = call.core, call.method, dict(call.key.dtypes)
+        self._state = call.scan.state
+        blanks = [jax.ShapeDtypeStruct(x.shape, bool) for x in call.arguments.tensors]
+        args, kwargs, _ = call.arguments.rebuild(blanks)
         self._arguments = Arguments(tuple(args), kwargs)
         self._autocast = torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")
-        self.trace = trace = self._first_capture(frame)
-        frame.strays = trace.strays
+        super().__init__(trace := self._capture(call, ()))
+        self.overlap = None  # Arrays are values, which a write to another does not reach.
+        self._dtypes |= trace.retyped
         self._random = is_random(trace.graph)
-        self.function = Differentiable(trace, engine.compiler, self._recapture)
-        replaced = [number for number in dtypes if number >= frame.given]
-        state.refuse_stale_views(frame, self.function.sources, replaced)
-        self._written = {w.source: w.position for w in trace.writes if w.source >= frame.given}
+        self.function = Differentiable(trace, call.core.compiler, self._recapture)
+        replaced = [number for number in self._dtypes if number >= call.given]
+        state.refuse_stale_views(call, self.function.sources, replaced)
+        self._written = {w.source: w.position for w in trace.writes if w.source >= call.given}
         self._changes = dict(self._written)
-        count = len(frame.arguments.objects)
+        count = len(call.arguments.objects)
         for effect in trace.effects:
             if effect.number >= count:
-                self._keep(frame, effect, frame.scan.surroundings.objects[effect.number - count])
+                self._keep(call, effect, call.scan.surroundings.objects[effect.number - count])
         self._delivered = dataclasses.replace(
             trace, effects=[effect for effect in trace.effects if effect.number < count]
         )
-        given = [*frame.arguments.positional, *dict(frame.arguments.keywords).values()]
+        given = [*call.arguments.positional, *dict(call.arguments.keywords).values()]
         for template in (trace.template, *given, *(e.value for e in self._delivered.effects)):
             register_classes(template)
 
-    def _first_capture(self, frame: Frame) -> Trace:
-        try:
-            return self._capture(frame, ())
-        except Exception:
-            given = {n: dtype for n, dtype in self._dtypes.items() if n < frame.given}
-            if CUSTOMARY.keys().isdisjoint(given.values()):
-                raise
-            self._dtypes |= {n: CUSTOMARY.get(dtype, dtype) for n, dtype in given.items()}
-        return self._capture(frame, ())
-
-    def _capture(self, frame: Frame, wanted: Collection[int]) -> Trace:
-        engine, sources = self._engine, state.sources(frame)
-        device = frame.scan.device
-        arguments = [
-            Form(tuple(shape), self._dtypes[number], number in wanted, device=device)
-            for number, (shape, _, _) in enumerate(frame.arguments.specs)
-        ]
-        forms = {}
-        for number, tensor in enumerate(frame.scan.tensors, frame.given):
+    def _capture(self, call: Call, wanted: Collection[int]) -> Trace:
+        sources, device = call.sources(), call.scan.device
+        forms = {
+            number: Form(tuple(shape), self._dtypes[number], number in wanted, device=device)
+            for number, (shape, _, _) in enumerate(call.arguments.specs)
+        }
+        for number, tensor in enumerate(call.scan.tensors, call.given):
             source = sources[id(tensor)]
             if source in self._dtypes:
                 # Floats are as the caller has cast them. Integers are narrow only for JAX's sake.
                 inexact = tensor.is_floating_point() or tensor.is_complex()
                 is_leaf = source == number or isinstance(tensor, torch.nn.Parameter)
-                forms[id(tensor)] = Form.of(tensor)._replace(
+                forms[number] = Form.of(tensor)._replace(
                     dtype=self._dtypes[source] if inexact else tensor.dtype,
                     requires_grad=is_leaf and source in wanted,
                 )
-        function, surroundings = engine.function(self.method), frame.scan.surroundings
-        engine.stats.traces += 1
-        try:
-            return capture(
-                Request(function, frame.arguments, arguments, surroundings, engine.model, forms)
-            )
-        except ModelError as failure:
-            raise located(failure.__cause__ or failure, failure) from failure.__cause__
+        return trace(call, forms, has_values=False)
 
     def _recapture(self, wanted: Collection[int]) -> tuple[Trace, dict[int, int]]:
         enabled, dtype = self._autocast
-        with self._engine.lock, torch.enable_grad(), torch.autocast("cpu", dtype, enabled):
-            frame, _ = self._engine.frame(self.method, self._arguments)
-            if frame.scan.state.tokens != self._state.tokens:
+        with self._core.lock, torch.enable_grad(), torch.autocast("cpu", dtype, enabled):
+            call = Call(self._core, self.method, self._arguments)
+            call.loose = ()
+            if call.scan.state.tokens != self._state.tokens:
                 raise BridgeError(
                     "the model has changed, in its mode or an attribute, since JAX traced the call "
                     "that it now differentiates. Leave the model as it is until JAX has finished, "
                     "and make a new jax.jit function after a change"
                 )
-            sources = state.sources(frame)
-            leaves = enumerate(frame.scan.tensors, frame.given)
-            return self._capture(frame, wanted), {n: sources[id(t)] for n, t in leaves}
+            sources = call.sources()
+            leaves = enumerate(call.scan.tensors, call.given)
+            return self._capture(call, wanted), {n: sources[id(t)] for n, t in leaves}
 
-    def _keep(self, frame: Frame, effect: Effect, target: Any) -> None:
+    def _keep(self, call: Call, effect: Effect, target: Any) -> None:
         """`self.mean = new` changes the state as `self.mean.copy_(new)` does."""
         members: Any = (objects.attributes if effect.kind == ATTRIBUTE else objects.items)(target)
         old = members.get(effect.key) if isinstance(members, dict) else None
         if type(effect.value) is tuple and effect.value[0] == TENSOR:
             result = self.trace.results[effect.value[1]]
-            source = state.sources(frame).get(id(old), -1)
+            source = call.sources().get(id(old), -1)
             if source not in self.function.sources and source not in self._dtypes:
                 return  # Nothing reads it, as with a weight that a hook computes for each call.
             if outputs_of(self.trace.graph)[result.position].meta["spec"].shape == old.shape:  # type: ignore[union-attr]
@@ -175,7 +148,7 @@ class _Variant:
             stacklevel=2,
         )
 
-    def run(self, frame: Frame, arrays: dict[int, Any], rng: Any) -> tuple[Any, dict[int, Any]]:
+    def run(self, call: Call, arrays: dict[int, Any], rng: Any) -> tuple[Any, dict[int, Any]]:
         key = as_key(rng)
         if rng is not None and key is None:
             raise BridgeError(f"rng= takes one key, as jax.random.key(0) gives it, not {rng!r}")
@@ -196,7 +169,7 @@ class _Variant:
             source: still(outputs[position]) if source in self._written else outputs[position]
             for source, position in self._changes.items()
         }
-        sources = state.sources(frame) if changed else {}
-        sources |= {id(frame.tensor(source)): source for source in changed}
+        sources = call.sources() if changed else {}
+        sources |= {id(call.tensor(source)): source for source in changed}
         new = {tensor: changed[source] for tensor, source in sources.items() if source in changed}
-        return deliver_arrays(frame, self._delivered, outputs), new  # type: ignore[arg-type]
+        return deliver_arrays(call, self._delivered, outputs), new  # type: ignore[arg-type]

@@ -11,8 +11,10 @@ import torch
 from torch_bridge.compat import torch_private
 from torch_bridge.errors import BridgeError
 from torch_bridge.ir.dtypes import jax_dtype
-from torch_bridge.signature.surroundings import memory_of
-from torch_bridge.stages.frame import Frame
+from torch_bridge.signature.arguments import Arguments
+from torch_bridge.stages.call import Call
+from torch_bridge.stages.core import Core
+from torch_bridge.stages.overlap import overlap
 from torch_bridge.state.convert import host_copy
 from torch_bridge.state.store import BUFFERS, PARAMS, Store
 from torch_bridge.xla.mode import program_mode
@@ -50,12 +52,12 @@ def current(store: Store, tensor: torch.Tensor) -> jax.Array:
     return to_array(array, slot.name or "one of the model's tensors")
 
 
-def unregistered(frame: Frame) -> dict[str, torch.Tensor]:
+def unregistered(core: Core) -> dict[str, torch.Tensor]:
     """The tensors that the model can reach and that are neither parameters nor buffers.
 
     One that is an attribute of a submodule is named as a buffer there would be.
     """
-    store = frame.store
+    store, scan = core.store, Call(core, "forward", Arguments((), {})).scan
     named = store.tensors(PARAMS) | store.tensors(BUFFERS)
     taken = {torch_private.storage_id(tensor.untyped_storage()) for tensor in named.values()}
     attributes = {
@@ -64,9 +66,9 @@ def unregistered(frame: Frame) -> dict[str, torch.Tensor]:
         for name, member in vars(module).items()
     }
     found: dict[str, torch.Tensor] = {}
-    for number, tensor in enumerate(frame.scan.tensors):
+    for number, tensor in enumerate(scan.tensors):
         plain = tensor.layout is torch.strided and tensor.grad_fn is None
-        first = frame.scan.surroundings.first_alias[number] == number
+        first = scan.surroundings.first_alias[number] == number
         if plain and first and torch_private.storage_id(tensor.untyped_storage()) not in taken:
             found[attributes.get(id(tensor), f"<tensor {len(found)}>")] = tensor
     return found
@@ -96,33 +98,18 @@ def by_tensor(
     return {name: arrays[name] for name in found.values()}
 
 
-def sources(frame: Frame) -> dict[int, int]:
-    """By the id of each tensor that the model can reach, the input that stands for its memory."""
-    first = frame.scan.surroundings.first_alias
-    return {id(tensor): frame.given + first[n] for n, tensor in enumerate(frame.scan.tensors)}
-
-
-def refuse_stale_views(frame: Frame, read: Collection[Any], replaced: Collection[int]) -> None:
+def refuse_stale_views(call: Call, read: Collection[Any], replaced: Collection[int]) -> None:
     """Raise if a graph reads a stored view of a tensor whose value lives elsewhere now."""
-    owners = {
-        torch_private.storage_id(frame.tensor(n).untyped_storage()): frame.tensor(n)
-        for n in replaced
-    }
+
+    def storage(number: int) -> int:
+        return torch_private.storage_id(call.tensor(number).untyped_storage())
+
+    owners = {storage(number): call.tensor(number) for number in replaced}
     for number in read:
-        if type(number) is int and number >= frame.given and number not in replaced:
-            tensor = frame.tensor(number)
-            owner = owners.get(torch_private.storage_id(tensor.untyped_storage()))
-            if owner is not None and tensor.numel() and _overlap(tensor, owner):
+        if call.is_state(number) and number not in replaced:
+            tensor, owner = call.tensor(number), owners.get(storage(number))
+            if owner is not None and tensor.numel() and overlap(tensor, owner):
                 raise BridgeError(
-                    f"the model keeps a view of {frame.store.slot(owner).name}, which would not "
-                    "follow its values. Take the view in forward instead"
+                    f"the model keeps a view of {call.core.store.slot(owner).name}, which would "
+                    "not follow its values. Take the view in forward instead"
                 )
-
-
-def _overlap(one: torch.Tensor, other: torch.Tensor) -> bool:
-    def span(tensor: torch.Tensor) -> range:
-        _, (first, shape, strides), *_ = memory_of(tensor)
-        last = first + sum((size - 1) * step for size, step in zip(shape, strides))
-        return range(first * tensor.itemsize, (last + 1) * tensor.itemsize)
-
-    return span(one).start < span(other).stop and span(other).start < span(one).stop

@@ -11,9 +11,9 @@ from transformers import cache_utils as caches
 from torch_bridge.drivers.generation.forward import Pairs, cached_forward
 from torch_bridge.drivers.generation.shapes import SMALLEST_CACHE, Shapes
 from torch_bridge.drivers.generation.stand_in import Run
-from torch_bridge.drivers.generation.transfer import converted
 from torch_bridge.errors import BridgeIndexError
 from torch_bridge.signature.arguments import Donated
+from torch_bridge.signature.template import converted
 from torch_bridge.state.convert import copy_to_torch, host_view
 from torch_bridge.xla.mode import program_mode
 
@@ -55,7 +55,7 @@ class FixedCache(caches.Cache):
 
     def __init__(self, run: Run, path: str, original: Any, expected: int) -> None:
         self._run, self._path, self._original, self._expected = run, path, original, expected
-        model = run.engine.model.get_submodule(path)
+        model = run.core.model.get_submodule(path)
         self.shapes, self.is_training = Shapes(model), model.training
         own, cross = _halves(original)
         self._layers = own.layers or caches.DynamicCache(config=model.config).layers
@@ -77,14 +77,13 @@ class FixedCache(caches.Cache):
     def _take(self, layer: Any, length: int) -> tuple[Any, ...]:
         if not length or layer.keys is None:
             return ()
-        placement = self._run.engine.store.placement
         # A sliding layer has dropped the tokens that are outside its window.
         room = (0, 0, max(length - layer.keys.shape[-2], 0), 0)
         pair = [
             torch.nn.functional.pad(t[..., :length, :], room) for t in (layer.keys, layer.values)
         ]
         with program_mode():
-            return tuple(placement.own(t, placement.argument_sharding(t.shape)) for t in pair)
+            return tuple(map(self._run.core.placement.argument, pair))
 
     def give_back(self, device: torch.device) -> Any:
         """The original cache, with what it would hold by now."""
@@ -130,8 +129,9 @@ class FixedCache(caches.Cache):
             wanted = min(self._expected, needed + max(needed, _LEAST_GROWTH))
             self._planned = max(self.shapes.size(needed, SMALLEST_CACHE, wanted), self.capacity)
         if self._planned > self.capacity:
+            extend = _extended if self._run.lowered is None else _extended_blanks
             with program_mode():
-                self.stored = _extended(self.stored, self._planned - self.capacity)
+                self.stored = extend(self.stored, self._planned - self.capacity)
             self.capacity = self._planned
 
     def arguments(self, inputs: dict[str, Any], size: int, length: int) -> dict[str, Any]:
@@ -215,4 +215,10 @@ def _rows(arrays: Any, rows: Any) -> Any:
 def _extended(arrays: Any, extra: int) -> Any:
     return jax.tree.map(
         lambda a: jnp.pad(a, [(0, 0)] * (a.ndim - 2) + [(0, extra), (0, 0)]), arrays
+    )
+
+
+def _extended_blanks(blanks: Any, extra: int) -> Any:
+    return jax.tree.map(
+        lambda t: t[..., :1, :].expand(*t.shape[:-2], t.shape[-2] + extra, -1), blanks
     )

@@ -51,7 +51,7 @@ def fits_device(model: Any, cache: FixedCache, request: Request) -> bool:
 def decode(model: Any, cache: FixedCache, request: Request) -> Any:
     """Generate with the stand-in `model`. Raises Unfit, if at all, before it streams a token."""
     sequences, config, streamer = request.input_ids, request.config, request.streamer
-    kwargs = request.model_kwargs | {"cache": cache}
+    run, kwargs = model._run, request.model_kwargs | {"cache": cache}
     outputs = model._prefill(sequences, config, kwargs, is_first_iteration=not config.is_assistant)
     cache.prefilled = outputs
     kwargs = model._update_model_kwargs_for_generation(outputs, kwargs, cache.shapes.has_encoder)
@@ -61,9 +61,10 @@ def decode(model: Any, cache: FixedCache, request: Request) -> Any:
 
     def make_loop() -> Loop:
         cache.reserve(1)
-        return Loop(model._run.engine, cache.arguments(inputs, 1, first), cache.shapes.names)
+        return Loop(run.core, cache.arguments(inputs, 1, first), cache.shapes.names)
 
     loop = make_loop()
+    cache.prefilled = None  # From here on, this loop does not give up.
     choice, state, settings = _start(request, cache, outputs.logits)
     on_device = (hf.MaxLengthCriteria, hf.EosTokenCriteria)
     on_host = hf.StoppingCriteriaList(c for c in request.criteria if type(c) not in on_device)
@@ -85,6 +86,10 @@ def decode(model: Any, cache: FixedCache, request: Request) -> Any:
         steps = min(steps, cache.capacity - cache.length)
         settings = settings._replace(steps=np.int64(steps), begins=np.bool_(begins))
         state = state._replace(stored=[array for pair in cache.stored for array in pair])
+        if run.lowered is not None:
+            with run.core.locked():
+                run.lowered.append(loop.program(choice, state, settings).lower().staged)
+            return sequences
         state, chosen = loop.run(choice, state, settings)
         arrays = iter(state.stored)
         cache.stored = tuple(tuple(next(arrays) for _ in pair) for pair in cache.stored)

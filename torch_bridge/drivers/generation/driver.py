@@ -14,9 +14,9 @@ from torch_bridge.drivers.generation.decode import Request, decode, fits_device
 from torch_bridge.drivers.generation.loop import Unfit
 from torch_bridge.drivers.generation.shapes import SMALLEST_CACHE, Shapes, has_fixed_cache_support
 from torch_bridge.drivers.generation.stand_in import Run, StandIn
-from torch_bridge.drivers.generation.transfer import converted
 from torch_bridge.drivers.generation.windows import counted_in_tensors
 from torch_bridge.errors import BridgeError
+from torch_bridge.signature.template import converted
 from torch_bridge.state.convert import to_torch
 
 __all__ = ["Driver", "GenerationMixin"]
@@ -27,7 +27,7 @@ class _Encoder:
 
     def __init__(self, run: Run, encoder: torch.nn.Module, shapes: Shapes | None) -> None:
         self._run, self._encoder, self._shapes = run, encoder, shapes
-        self._path = next(p for p, module in run.engine.model.named_modules() if module is encoder)
+        self._path = next(p for p, module in run.core.model.named_modules() if module is encoder)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._encoder, name)
@@ -51,7 +51,7 @@ class Driver(StandIn):
 
     @property
     def _original(self) -> Any:
-        return self._run.engine.model.get_submodule(self._path)
+        return self._run.core.model.get_submodule(self._path)
 
     def __call__(self, /, *args: Any, **inputs: Any) -> Any:
         cache = inputs.get("cache")
@@ -140,21 +140,28 @@ class Driver(StandIn):
         original, embeddings = kwargs.get("cache"), kwargs.get("inputs_embeds")
         expected = config.max_length + (0 if embeddings is None else embeddings.shape[1])
         forgets = original is None and config.use_cache is False
+        lowers = self._run.lowered is not None
         contents = self._empty_cache() if forgets else original
         if (
             contents is not None
             and has_fixed_cache_support(self)
             and holds_only_attention(contents)
         ):
-            cache = None
-            for way in filter(None, (on_device, lambda cache: loop(**kwargs | {"cache": cache}))):
+            cache, on_host = None, lambda cache: loop(**kwargs | {"cache": cache})
+            for way in filter(None, [on_device] if lowers else [on_device, on_host]):
                 if cache is None or cache.prefilled is None:
                     cache = FixedCache(self._run, self._path, contents, expected)
                 cache.forgets = forgets
                 try:
-                    return _handed_back(way(cache), cache, original, input_ids.device)
+                    result = way(cache)
                 except Unfit:
                     continue
+                return result if lowers else _handed_back(result, cache, original, input_ids.device)
+        if lowers:
+            raise BridgeError(
+                "only greedy search and sampling on the device can be lowered, and this model or "
+                "these options need transformers' own loop. Use lower() on the model's forward"
+            )
         return loop(**kwargs | self._other_cache(original, expected))
 
     def _empty_cache(self) -> Any:

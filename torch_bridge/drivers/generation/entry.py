@@ -9,18 +9,22 @@ import numpy as np
 import torch
 
 from torch_bridge.drivers.generation.stand_in import Run
-from torch_bridge.drivers.generation.transfer import converted
 from torch_bridge.errors import BridgeError
-from torch_bridge.stages.engine import Engine
+from torch_bridge.signature.template import converted
+from torch_bridge.stages.core import Core
 from torch_bridge.state.convert import copy_to_torch
 from torch_bridge.xla.mode import program_mode
 
 
 def generate(
-    engine: Engine, args: tuple[Any, ...], kwargs: dict[str, Any], buckets: Any = None
+    core: Core, args: tuple[Any, ...], kwargs: dict[str, Any], forward: Any, lowers: bool = False
 ) -> Any:
-    """What `model.generate(*args, **kwargs)` returns, in the kind of arrays that it is given."""
-    model = engine.model
+    """What `model.generate(*args, **kwargs)` returns, in the kind of arrays that it is given.
+
+    `forward` makes the calls of the whole model. With `lowers`, nothing runs, and the result is
+    the list of the programs that would.
+    """
+    model = core.model
     method = getattr(model, "generate", None)
     if not callable(method):
         raise BridgeError(
@@ -28,9 +32,11 @@ def generate(
             "head, such as one from AutoModelForCausalLM or AutoModelForSeq2SeqLM"
         )
     if not any(parameter.is_meta for parameter in model.parameters()):
-        with engine.lock, program_mode():  # Code around the forward may read the weights.
-            engine.store.write_back()
-    run = Run(engine, (buckets or engine).call, _drivers(model))
+        with core.locked():  # Code around the forward may read the weights.
+            core.store.write_back()
+    run = Run(core, forward, _drivers(model), [] if lowers else None)
+    if lowers and not run.drivers:
+        raise BridgeError("lower_generate is for transformers' models. Use lower() on the forward")
     if isinstance(method, types.MethodType) and method.__self__ is model:
         method = types.MethodType(method.__func__, run.stand_in(""))
     else:
@@ -45,13 +51,10 @@ def generate(
             f"{type(model).__name__}.generate did not call the model, so it ran in eager PyTorch. "
             "Compile the parts that it calls, by wrapping each in a JittableModule",
         )
-    if not from_jax:
-        return result
-    placement = engine.store.placement
+    if lowers or not from_jax:
+        return run.lowered if lowers else result
     with program_mode():
-        return converted(
-            result, torch.Tensor, lambda t: placement.own(t, placement.argument_sharding(t.shape))
-        )
+        return converted(result, torch.Tensor, core.placement.argument)
 
 
 def _as_tensor(value: Any) -> Any:

@@ -1,8 +1,6 @@
 """The program that decodes: a loop around the captured step, which also chooses the tokens."""
 
-import collections
-import dataclasses
-import weakref
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -14,17 +12,21 @@ from torch_bridge.capture.trace import ModelError, Trace
 from torch_bridge.drivers.generation.forward import cached_forward
 from torch_bridge.drivers.generation.scores import Progress
 from torch_bridge.drivers.generation.shapes import Names
-from torch_bridge.errors import Untraceable
-from torch_bridge.ir.graph import inputs_of
-from torch_bridge.ops.context import Condition
-from torch_bridge.ops.lowering import Lowering, key_from_seed
+from torch_bridge.errors import BridgeError, Untraceable
+from torch_bridge.ops.lowering import key_from_seed
 from torch_bridge.signature.arguments import Arguments
 from torch_bridge.signature.template import Builder
-from torch_bridge.stages.engine import MOST_KEYS, Engine
-from torch_bridge.stages.program import Program
-from torch_bridge.state.watch import Geometry
-from torch_bridge.xla.mode import program_mode
+from torch_bridge.stages.binding import bind
+from torch_bridge.stages.call import Call
+from torch_bridge.stages.core import Core
+from torch_bridge.stages.execution import execute
+from torch_bridge.stages.program import Computation, Donation, Program
+from torch_bridge.stages.tracing import trace
+from torch_bridge.stages.variants import Variant, run_variant
+from torch_bridge.state.placement import Placement
+from torch_bridge.xla.status import Condition, Status
 
+_INVALID = "the probabilities of the next token hold NaN or infinity, or all are zero"
 MOST_STEPS = 32  # In one run, so that an interrupt is not kept waiting.
 
 
@@ -64,148 +66,136 @@ class Choice(NamedTuple):
     samples: bool
 
 
-@dataclasses.dataclass
-class _Captured:
-    trace: Trace
-    program: Program
-    strays: Geometry
-    loops: dict[Any, tuple[Any, list[Condition]]]
+class _Places(NamedTuple):
+    """The numbers of the arguments that change from step to step."""
+
+    token: int | None
+    mask: int | None
+    positions: int | None
+    cached: int
+    stored: tuple[int, ...]
 
 
-_captured: weakref.WeakKeyDictionary[Engine, collections.OrderedDict[Any, _Captured | None]]
-_captured = weakref.WeakKeyDictionary()
+class _Step(Variant):
+    """The model on one token, with the loops that have been built around it."""
+
+    limited, has_other_way = False, True
+
+    def __init__(self, call: Call) -> None:
+        try:
+            super().__init__(trace(call, recovers=True))
+        except ModelError as failure:
+            raise Untraceable("the model cannot decode over a fixed cache") from failure
+        if self.trace.guesses or self.trace.writes or self.trace.effects:
+            raise Untraceable("the model needs Python between its steps")
+        weights = range(call.given, call.given + len(call.scan.tensors) + len(call.strays))
+        self.computation = call.core.compiler.computation(self.trace.graph, weights)
+        self.loops: dict[Any, Program] = {}
 
 
 class Loop:
     """Decodes from the arguments of `cached_forward` for one token, at one cache capacity."""
 
-    def __init__(self, engine: Engine, arguments: dict[str, Any], names: Names) -> None:
-        self._engine = engine
-        with engine.lock, program_mode():
-            self._frame, key = engine.frame(cached_forward, Arguments((), arguments))
-            known = _captured.setdefault(engine, collections.OrderedDict())
-            step = known.get(key)
-            if key not in known or (step is not None and not step.strays.unchanged()):
-                step = known[key] = self._capture(known.values())
-                if len(known) > MOST_KEYS:
-                    known.popitem(last=False)
-        if step is None:
-            raise Unfit
-        self._step, self._frame.strays = step, step.trace.strays
-        sources = {id(array): n for n, array in enumerate(self._frame.arguments.tensors)}
-        self._token, self._mask, self._positions = (
-            sources.get(id(arguments["inputs"].get(name))) for name in names
-        )
-        self._cached = sources[id(arguments["length"])]
-        self._stored = [sources[id(array)] for pair in arguments["stored"] for array in pair]
-        self._first = arguments["length"]
-
-    def _capture(self, others: Any) -> _Captured | None:
-        engine, frame = self._engine, self._frame
-        try:
-            trace = engine.capture(cached_forward, frame)
-        except (Untraceable, ModelError):
-            return None
-        if trace.guesses or trace.writes or trace.effects:  # These need Python between steps.
-            return None
-        frame.strays = trace.strays
-        sources = (node.meta["source"] for node in inputs_of(trace.graph))
-        weights = set(filter(frame.is_state, sources))
-        program = engine.compiler.program(trace.graph, frame.sharding_of, weights=weights)
-        shared = (o.loops for o in others if o is not None and o.program is program)
-        return _Captured(trace, program, Geometry(trace.strays), next(shared, {}))
+    def __init__(self, core: Core, arguments: dict[str, Any], names: Names) -> None:
+        with core.locked():
+            self._call = call = Call(core, cached_forward, Arguments((), arguments))
+            call.loose = ()
+            try:
+                self._step: _Step = run_variant(call, _Step, lambda step: step)
+            except Untraceable:
+                raise Unfit from None
+        sources = {id(array): number for number, array in enumerate(call.arguments.tensors)}
+        token, mask, positions = (sources.get(id(arguments["inputs"].get(name))) for name in names)
+        stored = tuple(sources[id(array)] for pair in arguments["stored"] for array in pair)
+        self._places = _Places(token, mask, positions, sources[id(arguments["length"])], stored)
 
     def run(self, choice: Choice, state: State, settings: Settings) -> tuple[State, Any]:
         """Take up to `settings.steps` steps. Gives the new state and the chosen tokens."""
-        engine, program = self._engine, self._step.program
-        placement = engine.store.placement
-        with engine.lock, program_mode():
-            everywhere = placement.argument_sharding(())
-            layout = State(*[everywhere] * len(state))._replace(
-                stored=[placement.argument_sharding(array.shape) for array in state.stored]
-            )
-            state = jax.tree.map(placement.lend, state, layout)
-            # The frame's own cache is gone after the first run; the state has its successor.
-            for source, array in zip(self._stored, state.stored):
-                self._frame.arguments.tensors[source] = array
-            arrays = zip(program.sources, self._frame.arrays(program, {}))
-            stored = set(self._stored)
-            fixed = [None if source in stored else array for source, array in arrays]
-            operands = state, fixed, self._first, settings
-            key = choice, settings.ends.shape, state.seen.shape
-            if key not in self._step.loops:
-                self._step.loops[key] = self._compile(choice, operands, layout, everywhere)
-            executable, conditions = self._step.loops[key]
-            state, tokens, count, status = executable(*operands)
-            failed, observed = np.asarray(status.addressable_data(0)).tolist()
-        if failed >= 0:
-            raise conditions[int(failed)].failure(observed)
-        return state, np.array(tokens.addressable_data(0))[: int(count.addressable_data(0))].T
+        call, lend = self._call, self._call.core.placement.lend
+        with call.core.locked():
+            program = self.program(choice, state, settings)
+            state = jax.tree.map(lambda x, to: lend(x, to.sharding), state, program.inputs[State])
+            arrays = bind(call, program, {State: state, Settings: settings})
+            state, tokens, count = execute(call, program, arrays)
+            return state, np.array(tokens)[: int(count)].T
 
-    def _compile(self, choice: Choice, operands: Any, layout: State, everywhere: Any) -> Any:
-        program = self._step.program
-        invalid = "the probabilities of the next token hold NaN or infinity, or all are zero"
-        conditions = [Condition(invalid, "sampling", None)]
+    def program(self, choice: Choice, state: State, settings: Settings) -> Program:
+        """The loop for this way of choosing tokens. The caller has locked the core."""
+        call, step, places = self._call, self._step, self._places
+        key = choice, settings.ends.shape, state.seen.shape
+        if key not in step.loops:
+            whole = call.core.placement.whole
+            own = {number: call.spec(number) for number in (places.cached, *places.stored)}
+            inputs = call.structs(step.computation.inputs | own)
+            small = jax.eval_shape(lambda *trees: trees, state._replace(stored=None), settings)
+            small = jax.tree.map(lambda struct: struct.update(sharding=whole), small)
+            inputs[State] = small[0]._replace(stored=[inputs.pop(n) for n in places.stored])
+            inputs[Settings] = small[1]
+            forward = functools.partial(_forward, step.computation, step.trace, places)
+            program = Program(
+                functools.partial(_decode, forward, choice, call.core.placement),
+                step.computation.target, inputs, whole, donations=[Donation(State, 0)],
+                in_place=True, name="decode",
+            )  # fmt: skip
+            step.loops[key] = call.core.compiler.shared(program, step.computation, key, places)
+        return step.loops[key]
 
-        def decode(state: State, fixed: list[Any], first: Any, settings: Settings) -> Any:
-            def choose(carry: Any) -> Any:
-                state, tokens, count, status = carry
-                state, valid = _choose(choice, state, settings)
-                status = jnp.where(valid | (status[0] >= 0), status, 0)
-                return state, tokens.at[count].set(state.token), count + 1, status
 
-            def step(carry: Any) -> Any:
-                key = jax.random.fold_in(key_from_seed(settings.seed), 2 * carry[0].length + 1)
-                lowering = Lowering(program.target, key)
-                state = self._forward(lowering, carry[0], fixed, first)
-                conditions[1:] = [condition for condition, _, _ in lowering.conditions]
-                status = lowering.status()
-                if status is not None:
-                    status = status.at[0].add(status[0] >= 0)
-                return choose((state, *carry[1:3], carry[3] if status is None else status))
+def _decode(
+    forward: Any, choice: Choice, placement: Placement, given: Any, _: Any, status: Status
+) -> list[Any]:
+    """The state after a run, the tokens that it chose, and their number."""
+    state, settings = given[State], given[Settings]
 
-            def goes_on(carry: Any) -> Any:
-                now, _, _, status = carry
-                within = now.cached < state.cached + settings.steps
-                return within & now.unfinished.any() & (status[0] < 0)
+    def choose(state: State, tokens: Any, count: Any, inner: Status) -> Any:
+        state, valid = _choose(choice, state, settings)
+        inner.require(Condition(_INVALID, "sampling", BridgeError), valid)
+        return state, tokens.at[count].set(state.token), count + 1, inner.array()
 
-            tokens = jnp.zeros((MOST_STEPS + 1, len(state.token)), state.token.dtype)
-            small = state._replace(stored=None), tokens, np.int32(0), jnp.array([-1, 0], float)
-            begun, *rest = lax.cond(settings.begins, choose, lambda carry: carry, small)
-            return lax.while_loop(goes_on, step, (begun._replace(stored=state.stored), *rest))
+    def step(carry: Any) -> Any:
+        (now, tokens, count, _), inner = carry, status.inner()
+        key = jax.random.fold_in(key_from_seed(settings.seed), 2 * now.length + 1)
+        return choose(forward(now, given, key, inner), tokens, count, inner)
 
-        shardings = [None if a is None else s for a, s in zip(operands[1], program.shardings)]
-        jitted = jax.jit(
-            decode,
-            in_shardings=(layout, shardings, everywhere, everywhere),
-            out_shardings=(layout, everywhere, everywhere, everywhere),
-            donate_argnums=0,
-        )
-        compiler = self._engine.compiler
-        options = compiler.xla_options(program.graph, in_place=True)
-        return compiler.compile(jitted.lower(*operands), options), conditions
+    def goes_on(carry: Any) -> Any:
+        now, _, _, code = carry
+        return (now.cached < state.cached + settings.steps) & now.unfinished.any() & (code[0] < 0)
 
-    def _forward(self, lowering: Lowering, state: State, fixed: list[Any], first: Any) -> State:
-        """Show the model the newest token. `fixed` has the inputs as of `first` cached tokens."""
-        program, trace = self._step.program, self._step.trace
-        given = dict(zip(program.sources, fixed))
-        given.update(zip(self._stored, state.stored))
-        given.update({self._token: state.token[:, None], self._cached: state.cached})
-        if self._positions in program.sources:
-            given[self._positions] += state.cached - first
-        if self._mask in program.sources:
-            places = jnp.arange(given[self._mask].shape[-1])
-            generated = (first <= places) & (places <= state.cached)
-            given[self._mask] = jnp.where(generated, 1, given[self._mask])
-        inputs = [given[node.meta["source"]] for node in inputs_of(program.graph)]
-        outputs = lowering.run(program.graph, *inputs)
-        results = [outputs[result.position] for result in trace.results]
-        (_, fields), stored, _ = Builder(results, trace.code).build(trace.template)
-        return state._replace(
-            stored=[array for pair in stored for array in pair],
-            cached=state.cached + 1,
-            logits=fields["logits"],
-        )
+    tokens = jnp.zeros((MOST_STEPS + 1, len(state.token)), state.token.dtype)
+    small = state._replace(stored=None), tokens, np.int32(0)
+    begun, *rest = lax.cond(
+        settings.begins,
+        lambda: choose(*small, status.inner()),
+        lambda: (*small, status.inner().array()),
+    )
+    last, *chosen, code = lax.while_loop(
+        goes_on, step, (begun._replace(stored=state.stored), *rest)
+    )
+    status.include(code)
+    return [last, *placement.constrain(chosen, placement.whole)]
+
+
+def _forward(
+    computation: Computation, trace: Trace, places: _Places, state: State, fixed: Any, key: Any,
+    status: Status,
+) -> State:  # fmt: skip
+    """Show the model the newest token. `fixed` has the inputs of the run's first step."""
+    given, first = fixed | dict(zip(places.stored, state.stored)), fixed[places.cached]
+    given.update({places.token: state.token[:, None], places.cached: state.cached})
+    if places.positions in fixed:
+        given[places.positions] += state.cached - first
+    if places.mask in fixed:
+        positions = jnp.arange(given[places.mask].shape[-1])
+        generated = (first <= positions) & (positions <= state.cached)
+        given[places.mask] = jnp.where(generated, 1, given[places.mask])
+    outputs = computation(given, key, status)
+    results = [outputs[result.position] for result in trace.results]
+    (_, fields), stored, _ = Builder(results, trace.code).build(trace.template)
+    return state._replace(
+        stored=[array for pair in stored for array in pair],
+        cached=state.cached + 1,
+        logits=fields["logits"],
+    )
 
 
 def _choose(choice: Choice, state: State, settings: Settings) -> tuple[State, Any]:

@@ -10,25 +10,44 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+import jax
+import torch
 from torch import nn
 
+from torch_bridge.drivers.calling.calls import make_call, prepare
+from torch_bridge.drivers.calling.variant import CallVariant
 from torch_bridge.errors import BridgeError, BridgeWarning
-from torch_bridge.stages.engine import Engine
+from torch_bridge.ir.graph import outputs_of
+from torch_bridge.stages.call import Call
+from torch_bridge.stages.core import Core
+from torch_bridge.stages.delivery import deliver
 
 
 @dataclasses.dataclass
 class Run:
     """One call of `generate`."""
 
-    engine: Engine
-    forward: Callable[..., Any]  # Like `engine.call`, for the root; it may pad to buckets.
+    core: Core
+    forward: Callable[..., Any]  # Like `make_call`, for the root; it may pad to buckets.
     drivers: dict[str, type]  # The classes of the stand-ins for transformers models, by path.
+    lowered: list[jax.stages.Lowered] | None = None  # If programs are only lowered, to go here.
     calls: int = 0
 
     def call(self, method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Make a compiled call."""
         self.calls += 1
-        return (self.forward if method == "forward" else self.engine.call)(method, args, kwargs)
+        if self.lowered is not None:
+            return prepare(self.core, method, args, kwargs, self._lower)
+        return (self.forward if method == "forward" else make_call)(self.core, method, args, kwargs)
+
+    def _lower(self, call: Call, variant: CallVariant) -> Any:
+        """The result of a call that is not made: zeros, which take no memory."""
+        assert self.lowered is not None
+        self.lowered.append(variant.plain(call).lower().staged)
+        trace, outputs = variant.trace, outputs_of(variant.trace.graph)
+        specs = [outputs[result.position].meta["spec"] for result in trace.results]
+        zeros = [torch.zeros((), dtype=dtype).expand(shape) for shape, dtype in specs]
+        return deliver(call, dataclasses.replace(trace, effects=[]), zeros)
 
     def call_module(self, path: str, /, *args: Any, **kwargs: Any) -> Any:
         """Make a compiled call of the submodule at a path."""
@@ -38,13 +57,13 @@ class Run:
 
     def slow_path(self, message: str) -> None:
         """Warn, or with strict=True refuse."""
-        if self.engine.options.strict:
+        if self.core.options.strict:
             raise BridgeError(f"{message}. strict=True forbids that")
         warnings.warn(message, BridgeWarning, stacklevel=2)
 
     def stand_in(self, path: str) -> Any:
         """The stand-in for the submodule at a path."""
-        module = self.engine.model.get_submodule(path)
+        module = self.core.model.get_submodule(path)
         kind: Any = type(module)
         twin: Any = object.__new__(_subclass(self.drivers.get(path, Plain), kind))
         for name, value in (("__dict__", vars(module)), ("_run", self), ("_path", path)):
@@ -86,7 +105,7 @@ class Plain(StandIn):
         """The module's forward, compiled."""
         run, path = self._run, self._path
 
-        @functools.wraps(run.engine.model.get_submodule(path).forward)
+        @functools.wraps(run.core.model.get_submodule(path).forward)
         def compiled(*args: Any, **kwargs: Any) -> Any:
             return run.call(_submodule, (path, "forward", *args), kwargs)
 

@@ -1,14 +1,15 @@
 """An optax optimizer over named parameters, with its state laid out as they are."""
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from torch_bridge.errors import BridgeError, missing_extra
-from torch_bridge.state.placement import Placement
+from torch_bridge.stages.core import Core
+from torch_bridge.xla.executable import Lowered
 
 Structs = Mapping[str, jax.ShapeDtypeStruct]
 
@@ -16,7 +17,7 @@ Structs = Mapping[str, jax.ShapeDtypeStruct]
 class Optimizer:
     """Holds the state, flat and by path. Its methods expect x64 to be on."""
 
-    def __init__(self, transformation: Any, placement: Placement) -> None:
+    def __init__(self, transformation: Any, core: Core) -> None:
         try:
             import optax
         except ImportError:
@@ -31,16 +32,14 @@ class Optimizer:
                 transformation.init, transformation.update
             )
         self._optax = optax.with_extra_args_support(transformation)
-        self._whole = placement.state_sharding(None, ())
+        self._compiler, self._whole = core.compiler, core.placement.whole
         self._params: Structs | None = None
         self._structure: Any = None
         self._owners: dict[str, str | None] = {}
         self.structs: dict[str, jax.ShapeDtypeStruct] = {}
         self._arrays: dict[str, jax.Array] = {}
-        self._handed_out: tuple[Any, dict[str, Any]] = (
-            (),
-            {},
-        )  # A tree, and its leaves as last seen.
+        self._handed_out: Any = ()
+        self._last_seen: dict[str, Any] = {}  # The leaves of that tree.
 
     def prepare(self, params: Structs) -> None:
         """Lay the state out for these parameters, without allocating it."""
@@ -58,7 +57,7 @@ class Optimizer:
             self._owners[name] = owner
             self.structs[name] = jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
 
-    def arrays(self, params: Mapping[str, jax.Array], compile: Any) -> dict[str, jax.Array]:
+    def arrays(self, params: Callable[[], dict[str, jax.Array]]) -> dict[str, jax.Array]:
         """The state. What is there stays when parameters are frozen, thawed or added."""
         self._take_edits()
         kept = {
@@ -69,24 +68,25 @@ class Optimizer:
         }
         if new := {name: struct for name, struct in self.structs.items() if name not in kept}:
 
-            def initialize(params: Any) -> dict[str, Any]:
+            def initialize(params: Any) -> Any:
                 state = self._flat(self._optax.init(params))
                 # An optimizer may start from the parameters themselves, which are donated too.
-                return {name: jnp.copy(state[name]) for name in new}
+                return [], [jnp.copy(state[name]) for name in new], None
 
-            layouts = {name: struct.sharding for name, struct in new.items()}
-            lowered = jax.jit(initialize, out_shardings=layouts).lower(dict(params))
-            kept |= compile(lowered, {})(dict(params))
+            layouts: Any = [], [struct.sharding for struct in new.values()], None
+            staged = jax.jit(initialize, out_shardings=layouts).lower(self._params)
+            kept.update(zip(new, self._compiler.compile(Lowered(staged, (), {})).run([params()])))
         self._arrays = kept
         return kept
 
     def hand_out(self, arrays: Mapping[str, Any]) -> Any:
         """The state as a tree whose entries the user may assign, such as `hyperparams`."""
-        self._handed_out = self.tree(arrays), {name: arrays[name] for name in self.structs}
-        return self._handed_out[0]
+        self._handed_out = self.tree(arrays)
+        self._last_seen = {name: arrays[name] for name in self.structs}
+        return self._handed_out
 
     def _take_edits(self) -> None:
-        tree, seen = self._handed_out
+        tree, seen = self._handed_out, self._last_seen
         if all(map(operator.is_, jax.tree.leaves(tree), seen.values())):
             return
         for path, leaf in jax.tree.leaves_with_path(tree):

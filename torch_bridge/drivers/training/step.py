@@ -1,9 +1,7 @@
-"""TrainStep: the object that users hold. It finds the program for each batch."""
+"""TrainStep: the object that users hold."""
 
-import collections
-import contextlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,16 +11,15 @@ import torch
 from torch_bridge.capture.trace import draw_seed
 from torch_bridge.drivers.training import batches, checkpoint, selection
 from torch_bridge.drivers.training.optimizer import Optimizer
-from torch_bridge.drivers.training.program import Settings
 from torch_bridge.drivers.training.remat import blocks
-from torch_bridge.drivers.training.variant import Variant
+from torch_bridge.drivers.training.update import Settings
+from torch_bridge.drivers.training.variant import StepVariant
 from torch_bridge.errors import BridgeError
 from torch_bridge.signature.arguments import Arguments
-from torch_bridge.stages.engine import MOST_KEYS, Engine
-from torch_bridge.stages.frame import Frame
-from torch_bridge.stages.recompiles import Key, difference
-from torch_bridge.stages.writes import interrupts_deferred
-from torch_bridge.xla.mode import program_mode
+from torch_bridge.stages.call import Call
+from torch_bridge.stages.core import Core
+from torch_bridge.stages.variants import Variants
+from torch_bridge.xla.executable import interrupts_deferred
 
 
 class TrainStep:
@@ -32,7 +29,7 @@ class TrainStep:
     New values stay in JAX until the wrapper's `write_back()`. A step that raises changes nothing.
 
     Args:
-        engine: The wrapper's, which `JittableModule.train_step` supplies.
+        core: The wrapper's, which `JittableModule.train_step` supplies.
         loss_fn: `loss_fn(model, *batch, **keywords)`, in PyTorch. It returns the loss: alone, first
             in a tuple, or under the key "loss".
         optimizer: An optax optimizer. It sees a dict of parameters by name.
@@ -46,7 +43,7 @@ class TrainStep:
 
     def __init__(
         self,
-        engine: Engine,
+        core: Core,
         loss_fn: Callable[..., Any],
         optimizer: Any,
         *,
@@ -64,22 +61,20 @@ class TrainStep:
             raise BridgeError(f"compute_dtype={compute_dtype!r} is neither None nor 'bfloat16'")
         if seed is not None and not isinstance(seed, (int, np.integer)):
             raise BridgeError(f"seed={seed!r} is not an integer")
-        self._engine, self._loss_fn = engine, loss_fn
-        self._optimizer = Optimizer(optimizer, engine.store.placement)
+        self._core, self._loss_fn = core, loss_fn
+        self._optimizer = Optimizer(optimizer, core)
         autocast = compute_dtype is not None
-        self._settings = Settings(accumulate, blocks(engine.model, remat), autocast, donate)
+        settings = Settings(accumulate, blocks(core.model, remat), autocast, donate)
         # A copy of torch's generator, so that making a step does not change the data's order.
         generator = torch.Generator().set_state(torch.get_rng_state())
         words = draw_seed(generator if seed is None else generator.manual_seed(int(seed)))
-        if batches.spans_processes(engine.store.placement):
+        if batches.spans_processes(core.placement):
             from jax.experimental import multihost_utils
 
             words = multihost_utils.broadcast_one_to_all(words)
         self._seed: list[int] = words.tolist()
         self._count = 0
-        self._variants: dict[Key, list[Variant]] = {}
-        self._captures: collections.Counter[Any] = collections.Counter()
-        self._last_key: Key | None = None
+        self._variants = Variants(StepVariant, self._optimizer, settings)
 
     @property
     def count(self) -> int:
@@ -89,62 +84,44 @@ class TrainStep:
     @property
     def opt_state(self) -> Any:
         """The optimizer's state, as optax has it. The next step donates its arrays."""
-        with self._locked():
+        with self._core.locked():
             return self._optimizer.hand_out(self._optimizer_state())
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Make one step on a batch."""
-        with self._locked():
-            frame, key = self._frame(args, kwargs)
-            if any(isinstance(x, jax.ShapeDtypeStruct) for x in frame.arguments.tensors):
+        with self._core.locked():
+            call = self._call(args, kwargs)
+            if any(isinstance(x, jax.ShapeDtypeStruct) for x in call.arguments.tensors):
                 raise BridgeError("a step needs a batch with values; lower() takes mere shapes")
-            variants = self._variants.get(key, [])
-            for variant in variants:
-                if variant.strays.unchanged():
-                    failed, result = variant.run(frame, self._count_step)
-                    if failed is None:
-                        variants.sort(key=lambda other: other is not variant)
-                        return result
-            failed, result = self._add_variant(frame, key).run(frame, self._count_step)
-            if failed is not None:
-                raise BridgeError(
-                    f"the code at {failed} reads a value that differs between the parts of the "
-                    "batch, or between PyTorch and XLA. Use torch.where or torch.cond there"
-                )
-            return result
+            return self._variants.run(call, lambda variant: variant.run(call, self._count_step))
 
     def lower(self, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
         """The program of a step on such a batch. It needs no values, and allocates no state."""
-        with self._locked():
-            return self._prepared(args, kwargs).program.lower()
+        with self._core.locked():
+            return self._variants.run(self._call(args, kwargs), StepVariant.program).lower().staged
 
     def compile(self, /, *args: Any, **kwargs: Any) -> jax.stages.Compiled:
         """The executable of a step on such a batch, made ahead of time. It takes no step."""
-        with self._locked():
-            return self._prepared(args, kwargs).executable()
-
-    def _prepared(self, args: Any, kwargs: Any) -> Variant:
-        frame, key = self._frame(args, kwargs)
-        variant = self._variants[key][0] if key in self._variants else self._add_variant(frame, key)
-        self._optimizer.prepare(variant.params)
-        return variant
+        with self._core.locked():
+            program = self._variants.run(self._call(args, kwargs), StepVariant.program)
+            return self._core.compiler.executable(program).compiled
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write parameters, buffers, optimizer state and random state to a folder.
 
         The folder's earlier checkpoint is removed only once the new one is whole.
         """
-        with self._locked():
-            slots = selection.saved(self._engine.store)
+        with self._core.locked():
+            slots = selection.saved(self._core.store)
             arrays = {name: slot.readable() for name, slot in slots.items()}
             arrays |= {f"optimizer{name}": x for name, x in self._optimizer_state().items()}
             checkpoint.save(path, arrays, {"count": self._count, "seed": self._seed})
 
     def restore(self, path: str | os.PathLike[str]) -> None:
         """Continue from a checkpoint, whatever devices it was saved on."""
-        with self._locked():
-            slots = selection.saved(self._engine.store)
-            self._optimizer.prepare(selection.structs(selection.trained(self._engine.store)))
+        with self._core.locked():
+            slots = selection.saved(self._core.store)
+            self._optimizer.prepare(selection.structs(selection.trained(self._core.store)))
             paths = {f"optimizer{name}": name for name in self._optimizer.structs}
             wanted = selection.structs(slots) | {
                 k: self._optimizer.structs[name] for k, name in paths.items()
@@ -156,19 +133,12 @@ class TrainStep:
                 self._optimizer.adopt({name: arrays[key] for key, name in paths.items()})
                 self._count, self._seed = progress["count"], progress["seed"]
 
-    @contextlib.contextmanager
-    def _locked(self) -> Iterator[None]:
-        with self._engine.lock, program_mode():
-            self._engine.store.take_edits()
-            yield
-
     def _optimizer_state(self) -> dict[str, jax.Array]:
-        slots = selection.trained(self._engine.store)
+        slots = selection.trained(self._core.store)
         self._optimizer.prepare(selection.structs(slots))
-        params = {name: slot.owned() for name, slot in slots.items()}
-        return self._optimizer.arrays(params, self._engine.compiler.compile)
+        return self._optimizer.arrays(lambda: {name: slot.owned() for name, slot in slots.items()})
 
-    def _frame(self, args: Any, kwargs: Any) -> tuple[Frame, Key]:
+    def _call(self, args: Any, kwargs: Any) -> Call:
         with torch.no_grad():  # A batch gets no gradient.
             arguments = Arguments(args, kwargs)
         if arguments.traced:
@@ -177,34 +147,10 @@ class TrainStep:
                 "transformation. Build a step of your own from torch_bridge.to_jax"
             )
         with torch.enable_grad():
-            frame, key = self._engine.frame(self._loss_fn, arguments)
-        frame.seed = np.random.SeedSequence([*self._seed, self._count]).generate_state(2)
-        return frame, key
-
-    def _add_variant(self, frame: Frame, key: Key) -> Variant:
-        engine, arguments = self._engine, frame.arguments
-        if self._captures[arguments.specs] >= engine.options.max_variants:
-            assert self._last_key is not None
-            known = self._variants.get(key)
-            lines = known[0].program.trace.guesses if known else ()
-            reason = (
-                f"the value read at {lines[0]} changed"
-                if lines
-                else difference(self._last_key, key)
-            )
-            raise BridgeError(
-                f"steps on batches of this shape have needed max_variants="
-                f"{engine.options.max_variants} programs; this time {reason}. Pass a number that "
-                "changes often as a 0-d tensor, and return tensors rather than calling .item()"
-            )
-        variant = Variant(engine, self._loss_fn, frame, self._optimizer, self._settings)
-        engine.stats.specializations += bool(variant.program.trace.guesses)
-        self._captures[arguments.specs] += 1
-        self._last_key = key
-        self._variants.setdefault(key, []).insert(0, variant)
-        if len(self._variants) > MOST_KEYS:
-            del self._variants[next(iter(self._variants))]
-        return variant
+            call = Call(self._core, self._loss_fn, arguments)
+        call.loose = [n for n, x in enumerate(arguments.tensors) if not isinstance(x, torch.Tensor)]
+        call.seed = np.random.SeedSequence([*self._seed, self._count]).generate_state(2)
+        return call
 
     def _count_step(self) -> None:
         self._count += 1

@@ -1,20 +1,21 @@
-"""Says why a call could not use an earlier program."""
+"""What a call is filed under, and why it could not use an earlier program."""
 
 from typing import Any, NamedTuple
 
-from torch_bridge.signature.arguments import MODE_NAMES
 from torch_bridge.signature.template import TENSOR, leaves
+from torch_bridge.stages.modes import MODE_NAMES
 from torch_bridge.stages.scan import State
 
 
 class Key(NamedTuple):
-    """What a call's variants are filed under."""
+    """Calls with one key differ only in the values of their tensors."""
 
     method: Any
     arguments: Any
     state: State
     modes: tuple[Any, ...]
-    layouts: Any = None
+    layouts: Any = None  # The strides of the arguments, once a trace has depended on them.
+    dtypes: Any = None  # Those of the arrays that a pure function is given for the state.
 
 
 def _argument_leaves(key: Key) -> dict[str, str]:
@@ -52,4 +53,6 @@ def difference(before: Key, after: Key) -> str:
     ]
     if before.layouts != after.layouts:
         changes.append("the strides of an argument changed")
+    if before.dtypes != after.dtypes and not changes:
+        changes.append("the entries or the dtypes of the given state changed")
     return "; ".join(changes[:3]) or "a value that the model reads from a tensor changed"

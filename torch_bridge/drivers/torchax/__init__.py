@@ -1,0 +1,1 @@
+"""Calls among torchax's tensors. Nothing here imports torchax."""

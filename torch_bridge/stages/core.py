@@ -1,0 +1,48 @@
+"""What all the drivers of one wrapped module share."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from torch_bridge.options import Options
+from torch_bridge.stages.compiler import Compiler
+from torch_bridge.stages.scan import Scanner
+from torch_bridge.state.mesh import MeshPlacement
+from torch_bridge.state.placement import Placement
+from torch_bridge.state.store import Store
+from torch_bridge.xla.devices import find_device
+from torch_bridge.xla.mode import program_mode
+from torch_bridge.xla.stats import Stats
+
+
+class Core:
+    """A module with its options, state, compiler and counters. It knows no driver."""
+
+    def __init__(self, model: torch.nn.Module, options: Options) -> None:
+        self.model, self.options = model, options
+        self.stats = Stats()
+        self.lock = threading.RLock()
+        self.placement = _placement(model, options)
+        self.store = Store(model, self.placement, options.dedup_parameters)
+        self.scanner = Scanner(self.store)
+        self.compiler = Compiler(options, self.placement, self.stats)
+        self.variants: dict[type, Any] = {}  # Each driver's `Variants`, by its kind of variant.
+        self.warned: set[str] = set()
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """For work on the state: alone, with x64 on, and after the user's edits of `params`."""
+        with self.lock, program_mode():
+            self.store.take_edits()
+            yield
+
+
+def _placement(model: torch.nn.Module, options: Options) -> Placement:
+    if options.mesh is not None:
+        return MeshPlacement(options.mesh, options.sharding, model)
+    jit = options.extra_jit_args
+    wanted = (options.device, jit.get("device"), jit.get("backend"))
+    return Placement(find_device(next((d for d in wanted if d is not None), None)))

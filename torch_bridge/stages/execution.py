@@ -1,0 +1,99 @@
+"""Runs a program for a call, and commits what it changed or rolls that back."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from torch_bridge.capture.results import Write
+from torch_bridge.ir.graph import clamped
+from torch_bridge.stages.call import Call
+from torch_bridge.stages.program import Program
+from torch_bridge.state.convert import copy_to_torch, to_torch
+from torch_bridge.state.slot import Slot
+
+
+def execute(
+    call: Call,
+    program: Program,
+    arrays: Sequence[Any],
+    writes: Sequence[Write] = (),
+    at_once: Callable[[Slot], bool] = lambda slot: False,
+    also: Callable[[list[Any], bool], None] = lambda outputs, ok: None,
+) -> list[Any]:
+    """The outputs, after adopting the new state. If it raises, nothing has changed.
+
+    Written arguments get their new values now, and so does the state for which `at_once` says so.
+    `also(outputs, ok)` adopts a driver's own state, with no interrupt in between.
+    """
+    executable = call.core.compiler.executable(program)
+    if not program.replaced:
+        return executable.run(arrays)
+    if any(map(call.is_state, program.replaced)):
+        call.core.store.bound.clear()
+
+    def adopt(state: list[Any], outputs: list[Any], ok: bool) -> None:
+        changed = {write.source for write in writes if ok or write.patches}
+        for (source, donation), array in zip(program.replaced.items(), state):
+            outputs[donation.position] = array  # type: ignore[index]
+            if source not in changed and _has_slot(call, source):
+                call.slot(source).rebind(array)
+        ours = [w for w in writes if w.source in changed and _has_slot(call, w.source)]
+        if ok:
+            _commit(call, ours, outputs, at_once)
+        else:
+            _roll_back(call, ours, outputs)
+        also(outputs, ok)
+
+    return executable.run(arrays, adopt)
+
+
+def _has_slot(call: Call, source: Any) -> bool:
+    return type(source) is int and isinstance(call.tensor(source), torch.Tensor)
+
+
+def _commit(
+    call: Call, writes: Sequence[Write], outputs: Sequence[Any], at_once: Callable[[Slot], bool]
+) -> None:
+    copied = []
+    for write in writes:
+        tensor, array = call.tensor(write.source), outputs[write.position]
+        slot = call.core.store.slot(tensor)
+        if tensor.is_meta or not (write.source < call.given or at_once(slot)):
+            slot.advance(array)
+            continue
+        if write.patches and not slot.ahead:
+            _patch(tensor.detach(), write, outputs, undo=False)
+        else:
+            tensor.detach().copy_(to_torch(array, tensor.device))
+        copied.append((slot, array))
+    for slot, array in copied:  # Only now, since some of them may share a storage.
+        slot.settle(array)
+
+
+def _roll_back(call: Call, writes: Sequence[Write], outputs: Sequence[Any]) -> None:
+    """For the inputs that were patched in place. The program has returned the others unchanged."""
+    for write in writes:
+        before, slot = call.tensor(write.source), call.slot(write.source)
+        if slot.ahead:
+            before = torch.empty_like(before, device="cpu")
+            before.copy_(copy_to_torch(outputs[write.position]))
+            _patch(before, write, outputs, undo=True)
+        slot.rebind(call.core.placement.own(before, slot.sharding))
+
+
+def _patch(tensor: torch.Tensor, write: Write, outputs: Sequence[Any], undo: bool) -> None:
+    def fetch(position: int) -> torch.Tensor:
+        return to_torch(outputs[position], tensor.device)
+
+    for patch in write.patches:
+        view = tensor
+        for step in patch.steps:
+            view = step.apply(view)
+        indices = [None if position is None else fetch(position) for position in patch.indices]
+        if not indices:
+            view.copy_(fetch(patch.old if undo else patch.new))
+        elif undo:
+            view[clamped(indices, view.shape)] = fetch(patch.old)
+        else:
+            torch.ops.aten.index_put_.default(view, indices, fetch(patch.new))

@@ -1,0 +1,194 @@
+"""Finds the traced form that serves a call, or has one made, and says why."""
+
+import collections
+import dataclasses
+import logging
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+import torch
+
+from torch_bridge.capture.trace import Trace
+from torch_bridge.errors import Untraceable
+from torch_bridge.stages.call import Call
+from torch_bridge.stages.key import Key, difference
+from torch_bridge.stages.overlap import OverlapCheck
+from torch_bridge.state.watch import Geometry
+from torch_bridge.xla.heap import trimmed_afterwards
+from torch_bridge.xla.stats import log
+from torch_bridge.xla.status import Condition, WrongGuess
+
+MOST_KEYS = 256
+_QUIET_TRACES = 8
+
+
+class Variant:
+    """One trace of a call. Each driver has a subclass, which adds its programs."""
+
+    limited = True  # Whether max_variants applies.
+    has_other_way = False  # Whether the driver can do without. Then a refusal is remembered.
+
+    def __init__(self, trace: Trace) -> None:
+        self.trace = trace
+        self.strays = Geometry(trace.strays)
+        self.overlap = OverlapCheck(trace) if trace.writes else None
+        self.guards: list[Condition] = []  # Those of the program that last ran.
+
+    def fits(self, call: Call) -> bool:
+        """Whether it can serve a call with its key, as far as is known before running it."""
+        return self.strays.unchanged() and all(n in call.loose for n in self.trace.retyped)
+
+    def is_ruled_out_by(self, miss: WrongGuess) -> bool:
+        """Whether another variant's failed run shows that this one would fail too."""
+        *passed, failed = miss.guards
+        if len(self.guards) <= len(passed) or not isinstance(failed.expected, int):
+            return False
+        *mine, last = self.guards[: len(miss.guards)]
+        same_path = all(
+            isinstance(a.expected, int) and (a.where, a.expected) == (b.where, b.expected)
+            for a, b in zip(mine, passed)
+        )
+        exact = abs(miss.observed) < 2**53 and isinstance(last.expected, int)
+        return same_path and exact and last.where == failed.where and last.expected != miss.observed
+
+
+V = TypeVar("V", bound=Variant)
+
+
+@dataclasses.dataclass
+class _Family:
+    """The variants of one key, last used first. They differ in the values that they guard."""
+
+    variants: list[Any] = dataclasses.field(default_factory=list)
+    refusal: str | None = None
+    needs_layouts: bool = False
+
+
+class Variants(Generic[V]):
+    """All the variants of one driver. `kind(call, *more)` traces a new one."""
+
+    def __init__(self, kind: type[V], *more: Any) -> None:
+        self._kind: Any = kind
+        self._more = more
+        self._families: collections.OrderedDict[Key, _Family] = collections.OrderedDict()
+        self._traces: collections.Counter[Any] = collections.Counter()
+        self._last_key: dict[Any, Key] = {}
+
+    def run(self, call: Call, use: Callable[[V], Any]) -> Any:
+        """`use(variant)`, for the first variant with which that does not raise `WrongGuess`."""
+        family = self._family(call)
+        if family.refusal is not None:
+            raise Untraceable(family.refusal)
+        misses: list[WrongGuess] = []
+        for variant in family.variants:
+            if variant.fits(call) and not any(map(variant.is_ruled_out_by, misses)):
+                try:
+                    return self._attempt(call, family, variant, use)
+                except WrongGuess as miss:
+                    misses.append(miss)
+        variant = self._add(call, family)
+        if family.needs_layouts and _layouts(call):
+            return self.run(call, use)
+        try:
+            with trimmed_afterwards():
+                return self._attempt(call, family, variant, use)
+        except WrongGuess as miss:
+            raise Untraceable(
+                f"a value at {miss.guards[-1].where} is not reproducible: it differs between "
+                "PyTorch and XLA, or between the parts of a batch, or an operator on the host "
+                "raised. Use torch.where or torch.cond there"
+            ) from None
+
+    def _family(self, call: Call) -> _Family:
+        family = self._families.get(call.key)
+        if family is None:
+            family = self._families[call.key] = _Family()
+            if len(self._families) > MOST_KEYS:
+                self._families.popitem(last=False)
+                call.core.store.bound.clear()
+        else:
+            self._families.move_to_end(call.key)
+        if family.needs_layouts and (layouts := _layouts(call)):
+            call.key = call.key._replace(layouts=layouts)
+            return self._family(call)
+        return family
+
+    def _attempt(self, call: Call, family: _Family, variant: V, use: Callable[[V], Any]) -> Any:
+        call.strays, call.retyped = variant.trace.strays, variant.trace.retyped
+        if variant.overlap is not None:
+            variant.overlap(call)
+        try:
+            result = use(variant)
+        except WrongGuess as miss:
+            call.core.stats.guard_failures += 1
+            log.info("%s", miss)
+            raise
+        except Untraceable as error:
+            family.refusal = str(error) if variant.has_other_way else None
+            raise
+        if family.variants[0] is not variant:
+            family.variants.sort(key=lambda other: other is not variant)
+        return result
+
+    def _add(self, call: Call, family: _Family) -> V:
+        stats, most = call.core.stats, call.core.options.max_variants
+        reason = self._reason(call.key, family)
+        # Each shape deserves its program. Other changes may go on for ever, so they are counted.
+        shapes = call.key.method, call.arguments.specs, call.key.modes
+        try:
+            if self._kind.limited and self._traces[shapes] >= most:
+                raise Untraceable(
+                    f"calls with these shapes have needed max_variants={most} programs; this time "
+                    f"{reason}. Pass a number that changes often as a 0-d tensor, keep changing "
+                    "state in buffers, and return tensors rather than calling .item()"
+                )
+            if reason:
+                loud = stats.traces >= _QUIET_TRACES and stats.traces.bit_count() == 1
+                log.log(logging.WARNING if loud else logging.INFO, "recompiling: %s", reason)
+            else:
+                log.debug("compiling: this is the first call of its kind")
+            variant = self._kind(call, *self._more)
+        except Untraceable as error:
+            if self._kind.has_other_way:
+                self._traces[shapes] += 1
+                family.refusal = str(error)
+            raise
+        self._traces[shapes] += 1
+        if lines := dict.fromkeys(variant.trace.guesses):
+            stats.specializations += 1
+            log.info("specialised to the values read at %s", ", ".join(lines))
+        if call.key.layouts is None:
+            family.needs_layouts |= _depends_on_layouts(variant.trace, call.given)
+        family.variants.insert(0, variant)
+        return variant
+
+    def _reason(self, key: Key, family: _Family) -> str:
+        previous, self._last_key[key.method] = self._last_key.get(key.method), key
+        if not family.variants:
+            return difference(previous, key) if previous else ""
+        lines = family.variants[0].trace.guesses
+        return f"the value read at {lines[0]} changed" if lines else "a tensor changed its form"
+
+
+def run_variant(call: Call, kind: type[V], use: Callable[[V], Any]) -> Any:
+    """`Variants.run`, on the variants of this kind that the call's module keeps."""
+    kept = call.core.variants
+    return (kept.get(kind) or kept.setdefault(kind, Variants(kind))).run(call, use)
+
+
+def _layouts(call: Call) -> Any:
+    """The strides of the arguments, or None if all are as capture takes them to be."""
+    layouts = [
+        (number, tensor.stride(), tensor.storage_offset() > 0)
+        for number, tensor in enumerate(call.arguments.tensors)
+        if isinstance(tensor, torch.Tensor)
+        and (not tensor.is_contiguous() or tensor.storage_offset())
+    ]
+    return tuple(layouts) or None
+
+
+def _depends_on_layouts(trace: Trace, given: int) -> bool:
+    """`contiguous` and `reshape` copy or not by the strides, which shows only through aliasing."""
+    viewed = (result.view_of_input for result in trace.results if result.view_of_input is not None)
+    sources = [*viewed, *(write.source for write in trace.writes)]
+    return trace.reads_storage or any(source < given for source in sources)

@@ -1,0 +1,84 @@
+"""The last two stages: a function lowered for XLA, and compiled. All that runs, runs through here.
+
+Each such function returns `(new state, outputs, status or None)`. It is donated the old state, and
+returns that again if a condition fails.
+"""
+
+import contextlib
+import dataclasses
+import signal
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+
+from torch_bridge.errors import BridgeError
+from torch_bridge.xla.disk_cache import compile_or_load
+from torch_bridge.xla.stats import Stats
+from torch_bridge.xla.status import Condition, failure
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Lowered:
+    """A function before XLA has seen it."""
+
+    staged: jax.stages.Lowered
+    conditions: Sequence[Condition]
+    xla_options: Mapping[str, Any]
+
+    def compile(self, cache_dir: Any, stats: Stats) -> "Executable":
+        """Compile it, or read it from the disk cache."""
+        compiled = compile_or_load(self.staged, dict(self.xla_options), cache_dir, stats)
+        return Executable(compiled, self.conditions)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Executable:
+    """A compiled function."""
+
+    compiled: jax.stages.Compiled
+    conditions: Sequence[Condition]
+
+    def run(self, arrays: Sequence[Any], adopt: Callable[..., None] | None = None) -> list[Any]:
+        """The outputs, once ready. It raises the error of the first condition that failed.
+
+        Before either, it calls `adopt(new state, outputs, whether all conditions held)`.
+        """
+        if adopt is None:
+            _, outputs, error = self._finish(arrays)
+        else:
+            with interrupts_deferred():
+                state, outputs, error = self._finish(arrays)
+                adopt(state, outputs, error is None)
+        if error is not None:
+            raise error
+        return outputs
+
+    def _finish(self, arrays: Sequence[Any]) -> tuple[list[Any], list[Any], BridgeError | None]:
+        """It waits: inputs may be in the caller's memory, which is theirs again after the call."""
+        state, outputs, status = self.compiled(*arrays)
+        if status is not None:
+            return state, outputs, failure(self.conditions, status)
+        if state:
+            jax.block_until_ready(state[0])
+        elif outputs:
+            outputs[0].block_until_ready()
+        return state, outputs, None
+
+
+@contextlib.contextmanager
+def interrupts_deferred() -> Iterator[None]:
+    """Holds a Ctrl-C back. Between a donation and the rebinding, the state exists nowhere else."""
+    handler = signal.getsignal(signal.SIGINT)
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    caught: list[Any] = []
+    signal.signal(signal.SIGINT, lambda *details: caught.append(details))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if caught:
+            handler(*caught[0])
