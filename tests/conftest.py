@@ -6,8 +6,13 @@ os.environ["XLA_FLAGS"] = (
 )
 os.environ.pop("TORCH_BRIDGE_CACHE_DIR", None)
 
+import graph_checker
 import pytest
 import torch
+
+from torch_bridge.passes import pipeline
+
+pipeline.observers.append(graph_checker.check)
 
 
 @pytest.fixture(autouse=True)

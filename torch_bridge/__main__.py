@@ -1,4 +1,4 @@
-"""The command line: `python -m torch_bridge demo` and `python -m torch_bridge check MODEL`."""
+"""The command line: `python -m torch_bridge demo`, `check MODEL` and `passes`."""
 
 import argparse
 import os
@@ -28,6 +28,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     check.add_argument("name", metavar="MODEL", help=_MODEL)
     check.add_argument("--strict", action="store_true", help="exit with 1 after any slow path too")
+    commands.add_parser("passes", help="list the graph passes, and where each runs by default")
     for command in (demo, check):
         command.add_argument("--device", help='a JAX device, such as "cpu" or "cuda:1"')
         command.add_argument(

@@ -14,7 +14,10 @@ from torch_bridge.errors import BridgeError
 from torch_bridge.module import JittableModule
 
 # The others concern a module's names and state, and dynamo hands us neither.
-_OPTIONS = ("cache_dir", "checks", "device", "kernels", "max_variants", "strict")
+_OPTIONS = (
+    "cache_dir", "checks", "device", "dump_passes", "kernels", "max_variants", "skip_passes",
+    "strict",
+)  # fmt: skip
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 

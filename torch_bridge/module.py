@@ -67,6 +67,8 @@ class JittableModule(nn.Module):
         kernels: "auto", "xla" or "pallas": what runs matrix products and attention.
         precision: "bfloat16" to compute products in it, or "int8" to store weights in it.
         cache_dir: A folder for compiled programs. Defaults to $TORCH_BRIDGE_CACHE_DIR.
+        skip_passes: The names of graph passes to leave out, to find the one behind a fault.
+        dump_passes: A folder that gets each graph as text, after each pass.
     """
 
     _model: nn.Module
@@ -93,6 +95,8 @@ class JittableModule(nn.Module):
         kernels: str = "auto",
         precision: str | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
+        skip_passes: Any = (),
+        dump_passes: str | os.PathLike[str] | None = None,
     ) -> None:
         if not isinstance(model, nn.Module):
             raise BridgeError(
@@ -102,7 +106,7 @@ class JittableModule(nn.Module):
         options = Options(
             {} if extra_jit_args is None else extra_jit_args, dedup_parameters, device, mesh,
             sharding, write_back, checks, strict, max_variants, buckets, kernels, precision,
-            cache_dir,
+            cache_dir, skip_passes, dump_passes,
         )  # fmt: skip
         self._wrap(model, options)
 

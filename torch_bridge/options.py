@@ -40,8 +40,13 @@ class Options:
     kernels: str = "auto"
     precision: str | None = None
     cache_dir: str | os.PathLike[str] | None = None
+    skip_passes: tuple[str, ...] = ()
+    dump_passes: str | os.PathLike[str] | None = None
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "skip_passes", _several(self.skip_passes))
+        if not isinstance(self.dump_passes, (str, os.PathLike, type(None))):
+            raise BridgeError(f"dump_passes={self.dump_passes!r} is not the path of a folder")
         if not isinstance(self.extra_jit_args, Mapping):
             raise BridgeError("extra_jit_args has to be a dict of arguments for jax.jit")
         if unknown := sorted(set(self.extra_jit_args) - _JIT_ARGUMENTS):

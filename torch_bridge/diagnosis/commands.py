@@ -13,6 +13,8 @@ from torch_bridge.diagnosis.pretrained import Unavailable
 from torch_bridge.diagnosis.subject import Subject, find_subject
 from torch_bridge.diagnosis.verify import verify
 from torch_bridge.module import JittableModule
+from torch_bridge.passes.pipeline import PASSES
+from torch_bridge.targets import TARGETS
 
 _ROUNDS, _SECONDS_A_ROUND = 3, 0.25
 _SETTLE = 0.1  # Seconds for the other engine's threads to stop spinning.
@@ -58,6 +60,14 @@ def demo(name: str, inputs: Sequence[str], device: str | None) -> bool:
         eager, ours = _seconds(lambda: model(*args, **kwargs), lambda: fast(*args, **kwargs))
     print(f"eager PyTorch: {eager * 1e3:.2f} ms\ntorch_bridge: {ours * 1e3:.2f} ms")
     print(f"speed-up: {eager / ours:.2f}x")
+    return True
+
+
+def passes() -> bool:
+    """List the passes in order, each with the platforms on which it needs no option."""
+    for name, one in PASSES.items():
+        places = ", ".join(t.name for t in TARGETS.values() if name in t.passes) or "by an option"
+        print(f"{name} ({places})\n    {one.run.__doc__}")
     return True
 
 

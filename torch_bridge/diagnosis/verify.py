@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -19,6 +20,7 @@ from torch_bridge.errors import BridgeError, BridgeWarning, Untraceable
 from torch_bridge.ir.graph import Spec, is_random, outputs_of
 from torch_bridge.module import JittableModule
 from torch_bridge.ops.lowering import Lowering, key_from_seed
+from torch_bridge.passes.pipeline import chosen
 from torch_bridge.signature.arguments import Arguments
 from torch_bridge.signature.effects import Snapshot
 from torch_bridge.signature.surroundings import Surroundings
@@ -45,15 +47,10 @@ def verify(model: nn.Module, /, *args: Any, **kwargs: Any) -> Report:
     core = fast._core
     trial = _Trials(core.model, args, kwargs)
 
-    def in_jax(*args: Any, **kwargs: Any) -> Any:
-        result = fast(*args, **kwargs)
-        fast.write_back()
-        return result
-
     want = trial.outcome(core.model)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", BridgeWarning)
-        got = trial.outcome(in_jax)
+        got = trial.outcome(functools.partial(_in_jax, fast))
     dtypes = [leaf.dtype for leaf in want.values() if isinstance(leaf, torch.Tensor)]
     if core.options.precision is not None:
         dtypes.append(torch.bfloat16)
@@ -79,6 +76,12 @@ def verify(model: nn.Module, /, *args: Any, **kwargs: Any) -> Report:
     if captured is not None:
         _add_findings(report, core, *captured, trial, want)
     return report
+
+
+def _in_jax(fast: JittableModule, /, *args: Any, **kwargs: Any) -> Any:
+    result = fast(*args, **kwargs)
+    fast.write_back()
+    return result
 
 
 class _Trials:
@@ -203,6 +206,17 @@ def _add_findings(
             "the captured operators give another result than the model's code, in PyTorch too. "
             "Does the code read something that changes by itself, such as a clock or a file?"
             if captured.difference
-            else "it arises when the operators are optimised and compiled together"
+            else _guilty_pass(core, trial, want, report.tolerance)
         )
         report.notes.append(f"no single operator causes the difference: {cause}")
+
+
+def _guilty_pass(core: Core, trial: _Trials, want: Any, tolerance: float) -> str:
+    """Leaves out one pass after the other."""
+    for name in chosen(core.compiler.target(), core.options):
+        options: Any = vars(core.options) | {"skip_passes": (*core.options.skip_passes, name)}
+        with warnings.catch_warnings(action="ignore", category=BridgeWarning):
+            got = trial.outcome(functools.partial(_in_jax, JittableModule(core.model, **options)))
+        if not compare({path: got.get(path) for path in want}, want, tolerance).difference:
+            return f"it goes away without the pass {name!r}. skip_passes={name!r} leaves that out"
+    return "it arises when the operators are optimised and compiled together"

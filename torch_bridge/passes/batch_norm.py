@@ -23,7 +23,7 @@ def _scale_and_shift(node: fx.Node, edit: Editor) -> tuple[fx.Node, fx.Node]:
 
 
 def fold_batch_norm(graph: fx.Graph, weights: Container[Any]) -> fx.Graph:
-    """Changes the graph in place too. Narrow floats are left alone: folding would round them."""
+    """Folds batch norm into its weights, unless they are narrow floats, which that would round."""
     fixed = fixed_nodes(graph, weights)
     for node in list(graph.nodes):
         if not calls(node, aten.native_batch_norm.default) or not (takers := first_result(node)):

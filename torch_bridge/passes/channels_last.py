@@ -116,7 +116,7 @@ class _Rewriter:
 
 
 def channels_last(graph: fx.Graph, weights: Container[Any]) -> fx.Graph:
-    """Changes the graph in place too."""
+    """Keeps images channels-last from one convolution to the next."""
     rewriter = _Rewriter(fixed_nodes(graph, weights))
     for node in list(graph.nodes):
         if node.op == "call_function" and node.target is not operator.getitem:

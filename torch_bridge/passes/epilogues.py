@@ -27,8 +27,8 @@ _NAMES = """
 _ELEMENTWISE = {overload for name in _NAMES.split() for overload in overloads(name)}
 
 
-def fuse_epilogues(graph: fx.Graph) -> fx.Graph:
-    """A copy in which each product, with its chain, is one `fused_product`."""
+def fuse_epilogues(graph: fx.Graph, weights: Any = ()) -> fx.Graph:
+    """Makes each product, with the elementwise work after it, one `fused_product`."""
     graph = pruned(graph)
     for product in [node for node in graph.nodes if _is_product(node)]:
         _fuse(product, _chain(product))

@@ -35,7 +35,7 @@ def _derived(node: fx.Node) -> Derived:
 
 
 def hoist(graph: fx.Graph, weights: Container[Any]) -> fx.Graph:
-    """The graph with placeholders for the last nodes that depend on weights alone."""
+    """Takes work on weights alone out of the program, to be done once."""
     fixed = fixed_nodes(graph, weights)
     cut: dict[fx.Node, Any] = {}
     kept: set[fx.Node] = set()  # The fixed nodes that the program still computes.

@@ -1,13 +1,17 @@
-"""The order of the passes, and which of them run where."""
+"""The passes by name and in order, and which of them run where."""
 
-from collections.abc import Container
-from typing import Any
+from collections.abc import Callable, Container, Mapping
+from typing import Any, NamedTuple
 
 from torch import fx
 
+from torch_bridge.errors import BridgeError
 from torch_bridge.ir.graph import Spec, pruned
+from torch_bridge.ops.branching import branch, loop
+from torch_bridge.options import Options
 from torch_bridge.passes.batch_norm import fold_batch_norm
 from torch_bridge.passes.channels_last import channels_last
+from torch_bridge.passes.dump import dumper
 from torch_bridge.passes.epilogues import fuse_epilogues
 from torch_bridge.passes.hoist import hoist
 from torch_bridge.passes.precision import multiply_in_bfloat16, quantize_weights
@@ -19,33 +23,85 @@ from torch_bridge.passes.used_rows import keep_used_rows
 from torch_bridge.targets import Kernel, Target
 
 
+class Pass(NamedTuple):
+    """`run(graph, weights)` gives a graph with the same outputs, and may change the one it gets."""
+
+    run: Callable[[fx.Graph, Container[Any]], fx.Graph]
+    on_mesh: bool = False
+    symbolic: bool = False  # Whether it takes symbolic sizes.
+
+
+PASSES = {
+    "simplify": Pass(simplify, on_mesh=True),
+    "shared_heads": Pass(share_heads),
+    "used_rows": Pass(keep_used_rows),
+    "batch_norm": Pass(fold_batch_norm),
+    "channels_last": Pass(channels_last),
+    "products": Pass(prepare_products),
+    "int8": Pass(quantize_weights),
+    "bfloat16": Pass(multiply_in_bfloat16, on_mesh=True, symbolic=True),
+    "hoist": Pass(hoist),
+    "epilogues": Pass(fuse_epilogues),
+    "rounding": Pass(keep_rounding, on_mesh=True, symbolic=True),
+}
+# Each is called with a name and a graph: "captured" before the first pass, then each pass's.
+observers: list[Callable[[str, fx.Graph], None]] = []
+
+
+def require_known(options: Options) -> None:
+    """Refuse a name in `skip_passes` that no pass has."""
+    if unknown := [name for name in options.skip_passes if name not in list(PASSES)]:
+        raise BridgeError(f"skip_passes names {unknown[0]!r}. The passes are {', '.join(PASSES)}")
+
+
+def chosen(target: Target, options: Options, has_weights: bool = True) -> list[str]:
+    """The names of the passes that run, in order."""
+    names = {*target.passes, *([options.precision, "hoist"] if options.precision else [])}
+    if Kernel.PALLAS in target.kernels:  # Its kernels take products as they were captured.
+        names = names - {"products"} | {"epilogues"}
+    if not has_weights:
+        names -= {"int8", "hoist"}
+    if "int8" in names:
+        names.add("products")
+    names -= set(options.skip_passes)
+    return [n for n, one in PASSES.items() if n in names and (one.on_mesh or target.mesh is None)]
+
+
 def optimize(
-    graph: fx.Graph, target: Target, weights: Container[Any] = (), precision: str | None = None
-) -> fx.Graph:
-    """A faster graph with the same outputs. `weights` are the sources that seldom change.
+    graph: fx.Graph, target: Target, options: Options, weights: Container[Any] = (),
+    last: Mapping[str, Callable[[fx.Graph], fx.Graph]] | None = None,
+) -> fx.Graph:  # fmt: skip
+    """A faster graph with the same outputs. `last` has a driver's own passes.
 
-    Work on them alone may be replaced by a placeholder whose source is a `Derived`.
+    `weights` are the sources that seldom change. Work on them alone may be replaced by a
+    placeholder whose source is a `Derived`.
     """
-    if _has_symbolic_sizes(graph):
-        graph = keep_rounding(pruned(graph))
-        return multiply_in_bfloat16(graph) if precision == "bfloat16" else graph
-    graph = simplify(graph)
-    if target.mesh is None:
-        graph = keep_used_rows(pruned(share_heads(graph)))
-    on_cpu = "hoist" in target.passes and target.mesh is None
-    if on_cpu:
-        graph = channels_last(fold_batch_norm(graph, weights), weights)
-    if weights and precision == "int8":
-        graph = quantize_weights(prepare_products(graph, weights), weights)
-    elif on_cpu and Kernel.PALLAS not in target.kernels:
-        graph = prepare_products(graph, weights)
-    if precision == "bfloat16":
-        graph = multiply_in_bfloat16(graph)
-    if weights and (on_cpu or (precision and target.mesh is None)):
-        graph = hoist(graph, weights)
-    return keep_rounding(fuse_epilogues(graph) if Kernel.PALLAS in target.kernels else graph)
+    watchers = observers + ([dumper(options.dump_passes)] if options.dump_passes else [])
 
+    def after(name: str, graph: fx.Graph) -> fx.Graph:
+        for watch in watchers:
+            watch(name, graph)
+        return graph
 
-def _has_symbolic_sizes(graph: fx.Graph) -> bool:
     specs = (node.meta.get("spec") for node in graph.nodes)
-    return any(type(n) is not int for spec in specs if isinstance(spec, Spec) for n in spec.shape)
+    fixed = all(type(n) is int for spec in specs if isinstance(spec, Spec) for n in spec.shape)
+    graph = after("captured", pruned(graph))
+    for name in chosen(target, options, bool(weights)):
+        if fixed or PASSES[name].symbolic:
+            graph = after(name, _throughout(PASSES[name], graph, weights))
+    for name, run in (last or {}).items():
+        graph = after(name, run(graph))
+    return graph
+
+
+def _throughout(one: Pass, graph: fx.Graph, weights: Container[Any]) -> fx.Graph:
+    """The graph after a pass over it and its branches and loops, which take weights as inputs."""
+
+    def inner(argument: Any) -> Any:
+        is_graph = isinstance(argument, fx.Graph)
+        return _throughout(one, pruned(argument), ()) if is_graph else argument
+
+    for node in graph.nodes:
+        if node.target is branch or node.target is loop:
+            node.args = fx.node.map_aggregate(node.args, inner)
+    return one.run(graph, weights)

@@ -23,8 +23,8 @@ _WORTH_QUANTIZING = 2**16  # Bytes. Smaller weights stay in the cache anyway.
 _LONGEST_SUM = 2**31 // 127**2  # More products of two int8 could overflow an int32.
 
 
-def multiply_in_bfloat16(graph: fx.Graph) -> fx.Graph:
-    """Rounds the factors of float32 products and convolutions. Changes the graph in place."""
+def multiply_in_bfloat16(graph: fx.Graph, weights: Any = ()) -> fx.Graph:
+    """Rounds the factors of float32 products and convolutions."""
     for node in list(graph.nodes):
         if calls(node, *_FACTORS) and dtype(node) == torch.float32:
             for position in _FACTORS[node.target]:
@@ -35,7 +35,7 @@ def multiply_in_bfloat16(graph: fx.Graph) -> fx.Graph:
 
 
 def quantize_weights(graph: fx.Graph, weights: Container[Any]) -> fx.Graph:
-    """Gives large linear layers int8 weights, scaled by output. Changes the graph in place too."""
+    """Gives large linear layers int8 weights, scaled by output."""
     fixed = fixed_nodes(graph, weights)
     for node in list(graph.nodes):
         if not calls(node, linear) or dtype(node) == torch.float64:

@@ -41,7 +41,7 @@ def _tables(graph: fx.Graph) -> set[fx.Node]:
 
 
 def prepare_products(graph: fx.Graph, weights: Container[Any]) -> fx.Graph:
-    """Changes the graph in place too."""
+    """Joins products that share their input, and stores weights as their product wants them."""
     fixed, tables = fixed_nodes(graph, weights), _tables(graph)
     groups = collections.defaultdict(list)
     for node in graph.nodes:

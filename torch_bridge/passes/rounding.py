@@ -21,8 +21,8 @@ def _adds_number(node: Any) -> bool:
     return calls(node, *_SHIFTS) and isinstance(node.args[1], (int, float))
 
 
-def keep_rounding(graph: fx.Graph) -> fx.Graph:
-    """Puts a barrier between two such steps. Changes the graph in place."""
+def keep_rounding(graph: fx.Graph, weights: Any = ()) -> fx.Graph:
+    """Puts a barrier between two steps that XLA would cancel, as in `x.exp().log()`."""
     for node in list(graph.nodes):
         inner: Any = node.args[0] if node.args else None
         cancels = calls(node, aten.log.default) and calls(inner, aten.exp.default)

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from torch_bridge.ir.graph import pruned
 from torch_bridge.passes.editing import Editor, calls, shape
 
 aten = torch.ops.aten
@@ -25,8 +26,8 @@ def _unrepeated(node: Any) -> fx.Node | None:
     return source if repeats and shape(node) == (batch, heads * copies, *rest) else None
 
 
-def share_heads(graph: fx.Graph) -> fx.Graph:
-    """Changes the graph in place, and leaves the copies in it unused."""
+def share_heads(graph: fx.Graph, weights: Any = ()) -> fx.Graph:
+    """Gives attention the shared heads of its keys and values, in the place of their copies."""
     for node in list(graph.nodes):
         if not calls(node, aten.scaled_dot_product_attention.default):
             continue
@@ -38,4 +39,4 @@ def share_heads(graph: fx.Graph) -> fx.Graph:
                 sizes = (*shape(source)[:2], *shape(source)[3:])
                 node.update_arg(position, Editor(node).reshape(source, sizes))
             node.update_kwarg("enable_gqa", True)
-    return graph
+    return pruned(graph)

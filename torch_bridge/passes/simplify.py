@@ -42,9 +42,8 @@ def _equivalent(node: fx.Node) -> Any:
     return source if source.meta["spec"] == node.meta["spec"] else None
 
 
-def simplify(graph: fx.Graph) -> fx.Graph:
-    """The graph without needless nodes."""
-    graph = pruned(graph)
+def simplify(graph: fx.Graph, weights: Any = ()) -> fx.Graph:
+    """Removes needless nodes."""
     seen: dict[Any, fx.Node] = {}
     for node in list(graph.nodes):
         if node.op != "call_function":

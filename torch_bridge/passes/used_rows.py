@@ -105,8 +105,8 @@ def _cut(edit: Editor, node: fx.Node, part: _Part) -> fx.Node:
     return edit.reshape(edit.slice(folded, 1, part.start, part.stop), part.of(sizes))
 
 
-def keep_used_rows(graph: fx.Graph) -> fx.Graph:
-    """Shrinks each node of which all users need the same part. Changes the graph in place."""
+def keep_used_rows(graph: fx.Graph, weights: Any = ()) -> fx.Graph:
+    """Shrinks each node of which all users need the same part."""
     needs: dict[fx.Node, dict[int, _Part | None]] = {}
     shrunk: dict[fx.Node, _Part] = {}
     for node in reversed(graph.nodes):

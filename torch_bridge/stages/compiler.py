@@ -3,7 +3,6 @@
 import collections
 import warnings
 import weakref
-from collections.abc import Container
 from typing import Any
 
 import jax
@@ -14,7 +13,7 @@ from torch_bridge.ir.graph import fingerprint, subgraphs
 from torch_bridge.ir.schemas import name_of
 from torch_bridge.ops.registry import revision
 from torch_bridge.options import Options
-from torch_bridge.passes.pipeline import optimize
+from torch_bridge.passes.pipeline import optimize, require_known
 from torch_bridge.stages.modes import matmul_precision
 from torch_bridge.stages.program import Computation, Program
 from torch_bridge.state.placement import Placement
@@ -50,6 +49,7 @@ class Compiler:
     """Holds what all the programs of a module share: options, placement and counters."""
 
     def __init__(self, options: Options, placement: Placement, stats: Stats) -> None:
+        require_known(options)
         self.options, self.placement, self.stats = options, placement, stats
         self._programs: weakref.WeakValueDictionary[Any, Program] = weakref.WeakValueDictionary()
 
@@ -73,12 +73,12 @@ class Compiler:
                 )
 
     def computation(
-        self, graph: fx.Graph, weights: Container[Any] = (), target: Target | None = None
+        self, graph: fx.Graph, weights: Any = (), target: Target | None = None, last: Any = None
     ) -> Computation:
-        """A graph after the passes. `weights` are the sources that seldom change."""
+        """A graph after the passes, which `optimize` describes."""
         self._admit(graph)
         target = target or self.target()
-        return Computation(optimize(graph, target, weights, self.options.precision), target)
+        return Computation(optimize(graph, target, self.options, weights, last), target)
 
     def shared(self, program: Program, computation: Computation, *settings: Any) -> Program:
         """An earlier program that computes the same under the same settings, or else this one."""

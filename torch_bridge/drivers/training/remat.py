@@ -50,7 +50,7 @@ def _outermost(scope: str, chosen: Collection[str]) -> str | None:
     return block
 
 
-def rematerialize(graph: fx.Graph, forward: int, loss: int, chosen: Collection[str]) -> fx.Graph:
+def rematerialize(forward: int, loss: int, chosen: Collection[str], graph: fx.Graph) -> fx.Graph:
     """A joint graph that keeps only what enters and leaves the chosen blocks.
 
     Its first `forward` outputs are those of the forward pass, and `loss` is one of them.

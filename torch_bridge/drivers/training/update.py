@@ -1,6 +1,7 @@
 """One traced loss as a function from the state and a batch to the next state and the results."""
 
 import dataclasses
+import functools
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -17,7 +18,6 @@ from torch_bridge.drivers.training.remat import rematerialize
 from torch_bridge.ir.graph import outputs_of
 from torch_bridge.passes.partition import joint_graph
 from torch_bridge.stages.call import Call
-from torch_bridge.stages.program import Computation
 from torch_bridge.xla.status import Status
 
 OPTIMIZER = "optimizer"  # The source of its state.
@@ -60,10 +60,9 @@ class Update:
         self._owners = [owners[leaf] for leaf in leaves]  # Of each gradient. Ties have several.
         self._layouts = {name: call.slot(number).sharding for name, number in trained.items()}
         self._forward = len(trace.backward.forward)
-        self.computation = made = call.core.compiler.computation(graph)
-        if settings.blocks:
-            graph = rematerialize(made.graph, self._forward, self._loss, settings.blocks)
-            self.computation = Computation(graph, made.target)
+        remat = functools.partial(rematerialize, self._forward, self._loss, settings.blocks)
+        last = {"remat": remat} if settings.blocks else {}
+        self.computation = call.core.compiler.computation(graph, last=last)
         others = [Write(w.source, w.position) for w in trace.writes if w.source not in names]
         self.writes = [Write(n, at) for at, n in enumerate(names, self._forward)] + others
 
