@@ -18,8 +18,7 @@ from torch_bridge.ops.lowering import Lowering
 from torch_bridge.options import Options
 from torch_bridge.passes.epilogues import fuse_epilogues
 from torch_bridge.signature.arguments import Arguments
-from torch_bridge.stages.call import Call
-from torch_bridge.stages.tracing import trace
+from torch_bridge.stages import Call, trace
 from torch_bridge.targets import TARGETS
 from torch_bridge.xla.status import Status
 

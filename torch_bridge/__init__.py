@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 from torch_bridge.errors import BridgeError, BridgeWarning
 
 if TYPE_CHECKING:
-    from torch_bridge.diagnosis.verify import verify
-    from torch_bridge.drivers.export.loader import load
-    from torch_bridge.extension.jax_op import jax_op
-    from torch_bridge.extension.rules import register_rule
-    from torch_bridge.functional import to_jax
-    from torch_bridge.interop import extract_jax
-    from torch_bridge.module import JittableModule
+    from torch_bridge.diagnosis.verify import verify as verify
+    from torch_bridge.drivers.export.loader import load as load
+    from torch_bridge.extension.jax_op import jax_op as jax_op
+    from torch_bridge.extension.rules import register_rule as register_rule
+    from torch_bridge.functional import to_jax as to_jax
+    from torch_bridge.interop import extract_jax as extract_jax
+    from torch_bridge.module import JittableModule as JittableModule
 
 # Imported on first use, so that importing is quick and `load` works without torch.
 _HOMES = {
@@ -24,17 +24,7 @@ _HOMES = {
     "to_jax": "functional",
     "verify": "diagnosis.verify",
 }
-__all__ = [
-    "BridgeError",
-    "BridgeWarning",
-    "JittableModule",
-    "extract_jax",
-    "jax_op",
-    "load",
-    "register_rule",
-    "to_jax",
-    "verify",
-]
+__all__ = ["BridgeError", "BridgeWarning", *_HOMES]
 
 
 def __getattr__(name: str) -> Any:

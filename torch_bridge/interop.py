@@ -16,7 +16,7 @@ from torch import nn
 
 from torch_bridge import module
 from torch_bridge.compat import torch_private
-from torch_bridge.drivers.torchax.tensors import as_array, suspended
+from torch_bridge.drivers.torchax import as_array, suspended
 from torch_bridge.errors import missing_extra
 from torch_bridge.ir.dtypes import jax_dtype
 

@@ -14,15 +14,12 @@ from torch import nn
 
 from torch_bridge.capture.trace import is_capturing
 from torch_bridge.compat import torch_private
-from torch_bridge.drivers.calling.calls import make_call, precompile, prepare
-from torch_bridge.drivers.calling.on_state import functional_call
+from torch_bridge.drivers.calling.calls import functional_call, make_call, precompile, prepare
 from torch_bridge.drivers.generation.entry import generate
-from torch_bridge.drivers.torchax.calls import Entries, call_among_torchax, is_moved
-from torch_bridge.drivers.torchax.tensors import is_involved
+from torch_bridge.drivers.torchax import Entries, call_among_torchax, is_involved, is_moved
 from torch_bridge.errors import BridgeError
 from torch_bridge.options import Options
-from torch_bridge.stages.call import Method, resolve
-from torch_bridge.stages.core import Core
+from torch_bridge.stages import Core, Method, resolve
 from torch_bridge.state.store import BUFFERS, PARAMS
 from torch_bridge.xla.stats import Stats
 
@@ -121,7 +118,7 @@ class JittableModule(nn.Module):
         del vars(self)["training"]
         core, caller = Core(model, options), make_call
         if options.buckets is not None:
-            from torch_bridge.drivers.buckets import Buckets
+            from torch_bridge.drivers.buckets.caller import Buckets
 
             caller = Buckets(core)  # type: ignore[assignment]
         entries = Entries(core) if self._like_torchax or is_moved(model) else None
@@ -197,9 +194,9 @@ class JittableModule(nn.Module):
     def train_step(self, loss_fn: Callable[..., Any], optimizer: Any, **options: Any) -> Any:
         """One program for `loss_fn(model, *batch)`, its gradients and an optax optimizer's update.
 
-        See `torch_bridge.drivers.training.TrainStep` for the options.
+        See `torch_bridge.drivers.training.step.TrainStep` for the options.
         """
-        from torch_bridge.drivers.training import TrainStep
+        from torch_bridge.drivers.training.step import TrainStep
 
         return TrainStep(self._core, loss_fn, optimizer, **options)
 

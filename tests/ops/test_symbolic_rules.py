@@ -9,8 +9,7 @@ from torch.utils import _pytree as pytree
 import torch_bridge.ops  # noqa: F401  (registers the rules)
 from torch_bridge.ir.dtypes import jax_dtype
 from torch_bridge.ir.schemas import overloads, schema_of
-from torch_bridge.ops.context import Context
-from torch_bridge.ops.registry import apply_rule
+from torch_bridge.ops.registry import Context, apply_rule
 from torch_bridge.targets import PORTABLE
 from torch_bridge.xla.status import Status
 

@@ -20,8 +20,7 @@ from torch_bridge.passes.shared_heads import share_heads
 from torch_bridge.passes.simplify import simplify
 from torch_bridge.passes.used_rows import keep_used_rows
 from torch_bridge.signature.arguments import Arguments
-from torch_bridge.stages.call import Call
-from torch_bridge.stages.tracing import trace
+from torch_bridge.stages import Call, trace
 from torch_bridge.state.convert import host_copy, to_torch
 from torch_bridge.targets import TARGETS
 from torch_bridge.xla.status import Status

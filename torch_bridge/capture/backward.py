@@ -31,14 +31,16 @@ class Backward:
     error: Exception | None = None  # What eager PyTorch would raise in backward().
 
 
-def _leaves_under(roots: list[Any], first: int) -> list[Any]:
-    seen, pending, leaves = set(roots), list(set(roots)), []
+def leaves_under(outputs: Sequence[torch.Tensor], first: int) -> list[Any] | None:
+    """The leaves of autograd's graph, or None if it has a node with a number below `first`."""
+    seen: set[Any] = {output.grad_fn for output in outputs} - {None}
+    pending, leaves = list(seen), []
     while pending:
         node = pending.pop()
         if hasattr(node, "variable"):
             leaves.append(node)
         elif torch_private.node_number(node)() < first:
-            raise Untraceable("an autograd.Function takes a tensor computed before the call")
+            return None
         following = {edge for edge, _ in node.next_functions if edge is not None} - seen
         seen |= following
         pending += following
@@ -88,8 +90,8 @@ def record(
 
 def _real_leaves(tracer: Tracer, outputs: Sequence[torch.Tensor], first: int) -> set[Any]:
     """`Function.apply` is no torch function, so parameters reach it without their stand-ins."""
-    roots = [output.grad_fn for output in outputs if output.grad_fn is not None]
-    leaves = _leaves_under(roots, first)
+    if (leaves := leaves_under(outputs, first)) is None:
+        raise Untraceable("an autograd.Function takes a tensor computed before the call")
     return {leaf for leaf in leaves if not tracer.inputs.is_traced(leaf.variable)}
 
 

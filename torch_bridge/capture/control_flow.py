@@ -15,6 +15,7 @@ from torch import Tensor, fx
 from torch.autograd.function import once_differentiable
 from torch.overrides import TorchFunctionMode
 
+from torch_bridge.capture.backward import leaves_under
 from torch_bridge.capture.recorder import Recorder, alias_of
 from torch_bridge.capture.tracer import Tracer
 from torch_bridge.compat import torch_private
@@ -119,18 +120,8 @@ class _Cut(TorchFunctionMode):
 
     def is_closed(self, outputs: list[Tensor]) -> bool:
         """Not so if an autograd.Function, which is no torch function, took an outer tensor."""
-        pending: list[Any] = [output.grad_fn for output in outputs if output.grad_fn is not None]
-        seen, leaves = set(pending), set(map(id, self.leaves))
-        while pending:
-            node = pending.pop()
-            is_leaf = hasattr(node, "variable")
-            older = not is_leaf and torch_private.node_number(node)() < self._first
-            if older or (is_leaf and id(node.variable) not in leaves):
-                return False
-            following = {edge for edge, _ in node.next_functions if edge is not None} - seen
-            seen |= following
-            pending += following
-        return True
+        found, own = leaves_under(outputs, self._first), set(map(id, self.leaves))
+        return found is not None and all(id(leaf.variable) in own for leaf in found)
 
 
 def _emit(tracer: Tracer, operator: Any, args: Any, like: Any, blocks: list[_Block]) -> Any:
@@ -202,13 +193,9 @@ def _cond(interceptor: Any, tracer: Tracer, which: Any, yes: Any, no: Any, opera
 
 
 def _while_loop(
-    interceptor: Any,
-    tracer: Tracer,
-    test: Callable[..., Any],
-    body: Callable[..., Any],
-    state: Sequence[Any],
-    extra: Sequence[Any],
-) -> Any:
+    interceptor: Any, tracer: Tracer, test: Callable[..., Any], body: Callable[..., Any],
+    state: Sequence[Any], extra: Sequence[Any],
+) -> Any:  # fmt: skip
     recorder = tracer.recorder
     with interceptor:
         go = test(*state, *extra)

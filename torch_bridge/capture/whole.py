@@ -53,14 +53,9 @@ def call(tracer: Tracer, function: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _ctc_arguments(
-    log_probs: Any,
-    targets: Any,
-    input_lengths: Any,
-    target_lengths: Any,
-    blank: int = 0,
-    reduction: str = "mean",
-    zero_infinity: bool = False,
-) -> tuple[Any, ...]:
+    log_probs: Any, targets: Any, input_lengths: Any, target_lengths: Any, blank: int = 0,
+    reduction: str = "mean", zero_infinity: bool = False,
+) -> tuple[Any, ...]:  # fmt: skip
     lengths = [input_lengths, target_lengths]
     if tensors_in(lengths):
         lengths = [

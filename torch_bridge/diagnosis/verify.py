@@ -25,11 +25,9 @@ from torch_bridge.signature.arguments import Arguments
 from torch_bridge.signature.effects import Snapshot
 from torch_bridge.signature.surroundings import Surroundings
 from torch_bridge.signature.template import Builder, Flattener
-from torch_bridge.stages.call import Call
+from torch_bridge.stages import Call, Core, trace
 from torch_bridge.stages.compiler import host_operators
-from torch_bridge.stages.core import Core
 from torch_bridge.stages.delivery import deliver
-from torch_bridge.stages.tracing import trace
 from torch_bridge.state.convert import copy_to_torch
 
 

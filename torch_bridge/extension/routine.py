@@ -17,9 +17,9 @@ from jax.sharding import PartitionSpec
 from torch_bridge.errors import BridgeError
 from torch_bridge.ir.dtypes import exact_dtype, torch_dtype
 from torch_bridge.kernels.jaxprs import equations
-from torch_bridge.ops.arrays import cast, is_exact
-from torch_bridge.ops.context import Context
-from torch_bridge.ops.registry import rule
+from torch_bridge.ops.arrays import cast
+from torch_bridge.ops.bookkeeping import gradients
+from torch_bridge.ops.registry import Context, rule
 from torch_bridge.state.convert import CPU, host_copy, to_torch
 from torch_bridge.targets import Target, target_of
 
@@ -113,17 +113,8 @@ class Routine:
 
 
 def _gradients(function: Any, wanted: Sequence[bool], *arrays: Array) -> list[Array]:
-    inputs, cotangents = arrays[: len(wanted)], arrays[len(wanted) :]
-
-    def forward(chosen: Sequence[Array]) -> list[Array]:
-        remaining = iter(chosen)
-        results = function(*(next(remaining) if want else x for x, want in zip(inputs, wanted)))
-        return [result for result in results if not is_exact(result.dtype)]
-
-    _, pull_back = jax.vjp(forward, list(itertools.compress(inputs, wanted)))
-    # For complex numbers, PyTorch's gradient is the conjugate of JAX's.
-    (gradients,) = pull_back([jnp.conj(c) for c in cotangents if not is_exact(c.dtype)])
-    return [jnp.conj(gradient) for gradient in gradients]
+    places = [place for place, want in enumerate(wanted) if want]
+    return gradients(function, arrays[: len(wanted)], places, arrays[len(wanted) :])
 
 
 def _symbols(tensors: Sequence[torch.Tensor]) -> dict[str, tuple[Any, Any]]:
@@ -173,8 +164,8 @@ def _save(ctx: Any, inputs: Any, output: Any) -> None:
 def _backward(ctx: Any, cotangents: Sequence[torch.Tensor]) -> Any:
     wanted = tuple(ctx.needs_input_grad[0])
     given = [cotangent for cotangent, exact in zip(cotangents, ctx.exact) if not exact]
-    gradients = iter(ctx.routine.pullback(wanted)([*ctx.saved_tensors, *given]))
-    return [next(gradients) if want else None for want in wanted], None
+    found = iter(ctx.routine.pullback(wanted)([*ctx.saved_tensors, *given]))
+    return [next(found) if want else None for want in wanted], None
 
 
 def _lower(ctx: Context, arrays: Sequence[Array], number: int) -> list[Array]:

@@ -15,8 +15,7 @@ from torch_bridge.errors import BridgeError
 from torch_bridge.extension.composites import is_taken_apart, keep_whole
 from torch_bridge.extension.routine import call_for, width_for
 from torch_bridge.ir.schemas import overloads, schema_of
-from torch_bridge.ops.context import Context
-from torch_bridge.ops.registry import REPLACED, rule
+from torch_bridge.ops.registry import REPLACED, Context, rule
 
 
 def register_rule(operator: Any, function: Callable[..., Any] | None = None) -> Any:

@@ -9,6 +9,7 @@ import torch
 
 from torch_bridge.errors import Untraceable
 
+SCALARS = (bool, int, float, complex)
 _NAMES = (
     "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 bfloat16 float32 float64 "
     "complex64 complex128 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz"
@@ -39,15 +40,14 @@ def torch_dtype(dtype: Any) -> torch.dtype:
 def accumulator(dtype: Any) -> np.dtype:
     """The dtype in which torch computes on `dtype`: float32 for the narrower floats."""
     dtype = np.dtype(dtype)
-    narrow = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
-    return np.dtype(np.float32) if narrow else dtype
+    return np.dtype(np.float32) if is_float(dtype) and dtype.itemsize < 4 else dtype
 
 
 def promoted(left: Any, right: Any) -> np.dtype:
     """The common dtype of two arrays or Python scalars, by torch's rules rather than JAX's."""
 
     def like(value: Any) -> Any:
-        if isinstance(value, (bool, int, float, complex)):
+        if isinstance(value, SCALARS):
             return value
         if not hasattr(value, "shape"):  # A symbolic dimension.
             return 0
@@ -55,3 +55,18 @@ def promoted(left: Any, right: Any) -> np.dtype:
         return torch.empty(shape, dtype=torch_dtype(value.dtype), device="meta")
 
     return jax_dtype(torch.result_type(like(left), like(right)))
+
+
+def is_float(dtype: Any) -> bool:
+    """Whether `dtype` is a real floating-point type."""
+    return jnp.issubdtype(dtype, jnp.floating)
+
+
+def is_complex(dtype: Any) -> bool:
+    """Whether `dtype` is a complex type."""
+    return np.dtype(dtype).kind == "c"
+
+
+def is_exact(dtype: Any) -> bool:
+    """Whether `dtype` is an integer type or bool."""
+    return np.dtype(dtype).kind in "biu"

@@ -76,6 +76,11 @@ def clamped(indices: Sequence[Any], shape: Sequence[int]) -> tuple[Any, ...]:
     )
 
 
+def barrier(values: list[Any]) -> list[Any]:
+    """The same values, none of which is available before all are. XLA moves nothing across."""
+    return values
+
+
 def pullback(operator: Any, args: Any, kwargs: Any, cotangents: Any, wanted: Any) -> Any:
     """The gradients of the `wanted` tensors among an operator's arguments, from its JAX rule."""
     raise Untraceable(f"Python reads a value that depends on the gradient of {operator}")

@@ -9,9 +9,9 @@ import numpy as np
 from jax import Array, lax
 
 from torch_bridge.ir.dtypes import accumulator
-from torch_bridge.ops.arrays import axes, cast, is_empty, maximum, minimum, select, unreduce, widen
-from torch_bridge.ops.context import Context
-from torch_bridge.ops.registry import rule
+from torch_bridge.ops.arrays import cast, maximum, minimum, select, widen
+from torch_bridge.ops.axes import axes, is_empty, unreduce
+from torch_bridge.ops.registry import Context, rule
 
 _GELU_SCALE = math.sqrt(2 / math.pi)
 _GELU_CUBIC = 0.044715

@@ -1,9 +1,8 @@
-"""Casts, broadcasts and axes as torch understands them, for the rules to share.
+"""Casts, broadcasts and selections as torch understands them, for the rules to share.
 
 These emit at most a primitive or two, where their `jnp` namesakes trace a nested function.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -12,30 +11,8 @@ import numpy as np
 from jax import Array, lax
 
 from torch_bridge.errors import BridgeError
-from torch_bridge.ir.dtypes import accumulator, promoted
-
-Shape = Sequence[Any]  # Sizes are ints, or symbolic dimensions in an export.
-SCALARS = (bool, int, float, complex)
-
-
-def is_float(dtype: Any) -> bool:
-    """Whether `dtype` is a real floating-point type."""
-    return jnp.issubdtype(dtype, jnp.floating)
-
-
-def is_complex(dtype: Any) -> bool:
-    """Whether `dtype` is a complex type."""
-    return np.dtype(dtype).kind == "c"
-
-
-def is_exact(dtype: Any) -> bool:
-    """Whether `dtype` is an integer type or bool."""
-    return np.dtype(dtype).kind in "biu"
-
-
-def is_empty(shape: Shape) -> bool:
-    """Whether an array of this shape has no elements."""
-    return any(isinstance(size, int) and size == 0 for size in shape)
+from torch_bridge.ir.dtypes import SCALARS, accumulator, is_complex, is_float, promoted
+from torch_bridge.ops.axes import Shape
 
 
 def _constant(value: Any, dtype: np.dtype) -> np.ndarray:
@@ -138,32 +115,6 @@ def maximum(x: Any, y: Any) -> Array:
 def minimum(x: Any, y: Any) -> Array:
     """The counterpart of `maximum`."""
     return _prefer(lax.lt, x, y) if is_float(x.dtype) else lax.min(x, y)
-
-
-def axis(x: Any, dim: int) -> int:
-    """The non-negative form of `dim`. As in torch, a 0-d array has an axis 0."""
-    return dim % max(x.ndim, 1)
-
-
-def axes(x: Any, dims: int | Sequence[int] | None) -> tuple[int, ...]:
-    """The sorted axes that a reduction runs over: all, if none is named."""
-    dims = [dims] if isinstance(dims, int) else dims
-    return tuple(sorted(dim % x.ndim for dim in dims) if dims and x.ndim else range(x.ndim))
-
-
-def at_least_1d(x: Any) -> Any:
-    """A 0-d array as a vector of one, which is how torch indexes, sorts and scans it."""
-    return x if x.ndim else lax.reshape(x, (1,))
-
-
-def resized(shape: Shape, dim: int, size: Any) -> tuple[Any, ...]:
-    """The shape with another size along the non-negative `dim`."""
-    return (*shape[:dim], size, *shape[dim + 1 :])
-
-
-def unreduce(x: Any, dims: Sequence[int], shape: Shape) -> Array:
-    """The result of a reduction over `dims`, broadcast back to `shape`."""
-    return lax.broadcast_in_dim(x, shape, [dim for dim in range(len(shape)) if dim not in dims])
 
 
 def extreme(dtype: Any, largest: bool) -> Any:

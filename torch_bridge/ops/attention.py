@@ -1,29 +1,27 @@
 """Scaled dot-product attention."""
 
+import dataclasses
 import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import torch
 from jax import Array, lax
 
-from torch_bridge.ops.arrays import broadcast, cast, is_empty, operands, select, unreduce, widen
-from torch_bridge.ops.context import Context
+from torch_bridge.ops.arrays import broadcast, cast, operands, select, widen
+from torch_bridge.ops.axes import is_empty, unreduce
 from torch_bridge.ops.matmul import contract
-from torch_bridge.ops.registry import rule
+from torch_bridge.ops.registry import Context, apply_rule, rule
 from torch_bridge.targets import Kernel
 
 
 def _scores(ctx: Context, query: Array, key: Array, mask: Any, causal: bool, scale: Any) -> Array:
     """Masked scores, [..., heads, queries, keys]. Heads that share a key share one product."""
-    rank = query.ndim
+    rank, shares = query.ndim, key.shape[:-2] != query.shape[:-2]
     batch = tuple(range(rank - 2))
-    grouped = (
-        query.reshape(*key.shape[:-2], -1, query.shape[-1])
-        if key.shape[:-2] != query.shape[:-2]
-        else query
-    )
+    grouped = query.reshape(*key.shape[:-2], -1, query.shape[-1]) if shares else query
     if ctx.has(Kernel.SINGLE_KEY) and key.shape[-2] == 1:
         scores = lax.reduce_sum(lax.mul(widen(grouped), widen(key)), (rank - 1,))
     else:
@@ -91,12 +89,12 @@ def _flash(
 
 
 @rule("_scaled_dot_product_flash_attention_for_cpu_backward")
-def _flash_backward(
-    ctx: Context, grad: Array, query: Array, key: Array, value: Array, out: Array, logsumexp: Array,
-    dropout_p: float, is_causal: bool, *, attn_mask: Any, scale: Any,
-) -> Any:  # fmt: skip
-    def forward(*operands: Array) -> Array:
-        return _attend(ctx, *operands, attn_mask, dropout_p, is_causal, scale)[0]  # type: ignore[call-arg, arg-type]
-
-    result, pull_back = jax.vjp(forward, query, key, value)
+def _flash_backward(ctx: Context, grad: Array, *args: Any, **kwargs: Any) -> Any:
+    """By whichever rule or kernel computes the forward pass."""
+    query, key, value, out, _, *options = args
+    inner = dataclasses.replace(ctx, out=jax.ShapeDtypeStruct(out.shape, out.dtype))
+    flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+    result, pull_back = jax.vjp(
+        lambda *arrays: apply_rule(flash, inner, (*arrays, *options), kwargs)[0], query, key, value
+    )
     return pull_back(cast(grad, result.dtype))

@@ -7,22 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from torch_bridge.ir.dtypes import accumulator
-from torch_bridge.ops.arrays import (
-    SCALARS,
-    cast,
-    common,
-    divide,
-    is_complex,
-    is_empty,
-    is_exact,
-    maximum,
-    minimum,
-    operands,
-    select,
-)
-from torch_bridge.ops.context import Context
-from torch_bridge.ops.registry import rule
+from torch_bridge.ir.dtypes import SCALARS, accumulator, is_complex, is_exact
+from torch_bridge.ops.arrays import cast, common, divide, maximum, minimum, operands, select
+from torch_bridge.ops.axes import is_empty
+from torch_bridge.ops.registry import Context, elementwise, namesakes, rule
 
 Binary = Callable[[Any, Any], Any]
 
@@ -101,7 +89,7 @@ def _floor_quotient(x: Any, y: Any) -> Array:
     return jnp.where(y == 0, plain, jnp.where(quotient == 0, jnp.copysign(0, plain), quotient))
 
 
-@rule("div")
+@rule("div", "prims::div")
 def _div(ctx: Context, x: Any, y: Any, *, rounding_mode: str | None = None) -> Array:
     x, y = _scaling(ctx, x, y)
     _check_divisor(ctx, y)
@@ -109,9 +97,6 @@ def _div(ctx: Context, x: Any, y: Any, *, rounding_mode: str | None = None) -> A
         return _floor_quotient(*operands(accumulator(x.dtype), x, y))
     quotient = divide(x, y)
     return jnp.trunc(quotient) if rounding_mode and not is_exact(x.dtype) else quotient
-
-
-rule("prims::div")(_div)
 
 
 @rule("floor_divide")
@@ -170,63 +155,34 @@ def _shift_right(x: Array, y: Array) -> Array:
 
 # Computed in the result's dtype.
 _PLAIN: dict[str, Binary] = {
+    **namesakes(jnp, "copysign fmax fmin gcd lcm"),
+    **namesakes(lax, "bitwise_and bitwise_or bitwise_xor nextafter shift_left"),
     "__lshift__": lax.shift_left,
     "__rshift__": _shift_right,
-    "bitwise_and": lax.bitwise_and,
     "bitwise_left_shift": lax.shift_left,
-    "bitwise_or": lax.bitwise_or,
     "bitwise_right_shift": _shift_right,
-    "bitwise_xor": lax.bitwise_xor,
     "clamp_max": minimum,
     "clamp_min": maximum,
-    "copysign": jnp.copysign,
-    "fmax": jnp.fmax,
-    "fmin": jnp.fmin,
-    "gcd": jnp.gcd,
     "heaviside": lambda x, y: select(x == 0, y, x > 0, x.dtype),
-    "lcm": jnp.lcm,
     "logical_and": lax.bitwise_and,
     "logical_or": lax.bitwise_or,
     "logical_xor": lax.bitwise_xor,
     "maximum": maximum,
     "minimum": minimum,
-    "nextafter": lax.nextafter,
-    "shift_left": lax.shift_left,
     "shift_right_arithmetic": _shift_right,
 }
 
 # Computed in float32 for the narrower floats.
-_WIDE: dict[str, Binary] = {
-    "atan2": lax.atan2,
-    "hypot": jnp.hypot,
-    "xlogy": _xlogy,
-}
-
-_COMPARISONS: dict[str, Binary] = {
-    "eq": lax.eq,
-    "ge": lax.ge,
-    "gt": lax.gt,
-    "le": lax.le,
-    "lt": lax.lt,
-    "ne": lax.ne,
-}
+_WIDE: dict[str, Binary] = {"atan2": lax.atan2, "hypot": jnp.hypot, "xlogy": _xlogy}
 
 
-def _plain(function: Binary) -> Callable[..., Array]:
-    return lambda ctx, x, y: function(*operands(ctx.dtype, x, y))
+def _widened(function: Binary, ctx: Context, x: Any, y: Any) -> Array:
+    return function(*_wide(ctx, x, y))
 
 
-def _widened(function: Binary) -> Callable[..., Array]:
-    return lambda ctx, x, y: function(*_wide(ctx, x, y))
-
-
-def _comparison(function: Binary) -> Callable[..., Array]:
-    return lambda ctx, x, y: function(*common(x, y))
-
-
-for _table, _lowering in ((_PLAIN, _plain), (_WIDE, _widened), (_COMPARISONS, _comparison)):
-    for _name, _function in _table.items():
-        rule(_name, f"prims::{_name}")(_lowering(_function))
+elementwise(_PLAIN, lambda function, ctx, x, y: function(*operands(ctx.dtype, x, y)))
+elementwise(_WIDE, _widened)
+elementwise(namesakes(lax, "eq ge gt le lt ne"), lambda function, ctx, *xs: function(*common(*xs)))
 
 
 def _real(*tensors: Any) -> bool:
@@ -234,8 +190,7 @@ def _real(*tensors: Any) -> bool:
     return not any(x.is_complex() for x in tensors)
 
 
-rule("logaddexp", supports=_real)(_widened(jnp.logaddexp))
-rule("logaddexp2", supports=_real)(_widened(jnp.logaddexp2))
+elementwise(namesakes(jnp, "logaddexp logaddexp2"), _widened, supports=_real)
 
 
 @rule("where.self", "prims::where")

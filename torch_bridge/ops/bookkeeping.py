@@ -1,4 +1,4 @@
-"""Rules for the operators that capture adds: literals, guards, strided views and gradients."""
+"""Rules for our own operators, such as guards and gradients, and for a model's assertions."""
 
 import dataclasses
 import math
@@ -12,9 +12,10 @@ import torch
 from jax import Array, lax
 
 from torch_bridge.ir import graph
-from torch_bridge.ops.arrays import cast, is_empty, is_exact
-from torch_bridge.ops.context import Context
-from torch_bridge.ops.registry import apply_rule, decomposition, rule
+from torch_bridge.ir.dtypes import is_exact
+from torch_bridge.ops.arrays import cast
+from torch_bridge.ops.axes import is_empty
+from torch_bridge.ops.registry import Context, apply_rule, decomposition, rule
 from torch_bridge.xla.status import Status
 
 _ROUNDING = 8  # In units of the last place: PyTorch computed the expected value, XLA the observed.
@@ -42,6 +43,9 @@ def _expect(ctx: Context, value: Array, expected: torch.Tensor) -> None:
         ctx.guard(value.reshape(()), int(wanted.item()), ok)
     else:
         ctx.guard(0, None, ok)
+
+
+rule(graph.barrier)(lambda ctx, values: lax.optimization_barrier(values))
 
 
 @rule(graph.region_of)
@@ -108,15 +112,39 @@ def _pullback(
     # The forward pass has checked its conditions already.
     inner = dataclasses.replace(ctx, out=out if len(out) > 1 else out[0], status=Status())
 
-    def forward(*chosen: Array) -> list[Array]:
-        given = list(leaves)
-        for number, value in zip(wanted, chosen):
-            given[arrays[number]] = value
-        call = jax.tree.unflatten(structure, given)
-        results = jax.tree.leaves(apply_rule(operator, inner, call, kwargs))
-        return [cast(y, c.dtype) for y, c in zip(results, cotangents) if not is_exact(c.dtype)]
+    def forward(*given: Any) -> list[Array]:
+        found = apply_rule(operator, inner, jax.tree.unflatten(structure, given), kwargs)
+        return [cast(y, c.dtype) for y, c in zip(jax.tree.leaves(found), cotangents)]
 
-    _, pull_back = jax.vjp(forward, *(leaves[arrays[number]] for number in wanted))
+    return gradients(forward, leaves, [arrays[number] for number in wanted], cotangents)
+
+
+def gradients(function: Any, inputs: Any, places: Sequence[int], cotangents: Any) -> list[Array]:
+    """PyTorch's gradients of the inputs at `places`, for a function that returns a list."""
+
+    def forward(*chosen: Array) -> list[Array]:
+        given = dict(enumerate(inputs)) | dict(zip(places, chosen))
+        return [result for result in function(*given.values()) if not is_exact(result.dtype)]
+
+    _, pull_back = jax.vjp(forward, *(inputs[place] for place in places))
     # For complex numbers, PyTorch's gradient is the conjugate of JAX's.
-    gradients = pull_back([jnp.conj(c) for c in cotangents if not is_exact(c.dtype)])
-    return [jnp.conj(gradient) for gradient in gradients]
+    found = pull_back([jnp.conj(c) for c in cotangents if not is_exact(c.dtype)])
+    return [jnp.conj(gradient) for gradient in found]
+
+
+@rule("_assert_async", "_assert_scalar")
+def _assert(ctx: Context, condition: Any, message: str = "") -> None:
+    ctx.check(cast(condition, bool), message or "an assertion of the model failed")
+
+
+@rule("sym_constrain_range", "sym_constrain_range_for_size")
+def _constrain_range(ctx: Context, size: Any, *, min: int | None, max: int | None) -> None:
+    size = cast(size, "int32")
+    if min is not None:
+        ctx.check(size >= min, f"{{}} is less than its lower bound {min}", size)
+    if max is not None:
+        ctx.check(size <= max, f"{{}} is more than its upper bound {max}", size)
+
+
+# Shapes and dtypes are fixed in a program, and capture has checked them.
+rule("_assert_tensor_metadata")(lambda ctx, *args, **kwargs: None)

@@ -8,8 +8,7 @@ from jax import Array, lax
 from torch import fx
 
 from torch_bridge.ir.graph import interpret
-from torch_bridge.ops.context import Context
-from torch_bridge.ops.registry import rule
+from torch_bridge.ops.registry import Context, rule
 
 Tensors = Sequence[torch.Tensor]
 

@@ -11,11 +11,11 @@ import numpy as np
 from jax import Array, lax
 
 from torch_bridge.ir.dtypes import accumulator
-from torch_bridge.ops.arrays import broadcast, cast, maximum, operands, unreduce, widen
-from torch_bridge.ops.context import Context
+from torch_bridge.ops.arrays import broadcast, cast, maximum, operands, widen
+from torch_bridge.ops.axes import unreduce
 from torch_bridge.ops.convolution import convolve, windows_of
 from torch_bridge.ops.normalization import affine
-from torch_bridge.ops.registry import apply_rule, rule
+from torch_bridge.ops.registry import Context, apply_rule, rule
 from torch_bridge.ops.windows import all_slices, per_axis
 
 

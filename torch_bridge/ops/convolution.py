@@ -10,10 +10,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from torch_bridge.ir.dtypes import accumulator
-from torch_bridge.ops.arrays import cast, is_empty, operands, widen
-from torch_bridge.ops.context import Context
+from torch_bridge.ops.arrays import cast, operands, widen
+from torch_bridge.ops.axes import is_empty
 from torch_bridge.ops.matmul import contract, same_dtypes
-from torch_bridge.ops.registry import rule
+from torch_bridge.ops.registry import Context, rule
 from torch_bridge.ops.windows import Window, all_slices, per_axis
 from torch_bridge.targets import Kernel
 

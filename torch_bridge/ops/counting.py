@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from torch_bridge.ops.arrays import at_least_1d, axis, cast, divide, full, is_empty, select
-from torch_bridge.ops.context import Context
+from torch_bridge.ops.arrays import cast, divide, full, select
+from torch_bridge.ops.axes import at_least_1d, axis, is_empty
 from torch_bridge.ops.indexing import read
-from torch_bridge.ops.registry import rule
+from torch_bridge.ops.registry import Context, rule
 from torch_bridge.ops.sorting import ascending, run_starts
 from torch_bridge.ops.subscripts import count, positions, ranks, unravel
 

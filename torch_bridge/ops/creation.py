@@ -7,10 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from torch_bridge.ir.dtypes import accumulator, jax_dtype, torch_dtype
-from torch_bridge.ops.arrays import broadcast, cast, divide, full, is_complex, is_exact, select
-from torch_bridge.ops.context import Context
-from torch_bridge.ops.registry import rule
+from torch_bridge.ir.dtypes import accumulator, is_complex, is_exact, jax_dtype, torch_dtype
+from torch_bridge.ops.arrays import broadcast, cast, divide, full, select
+from torch_bridge.ops.registry import Context, rule
 
 # Uninitialised memory may hold anything, so it holds zeros.
 _ZEROS = """
@@ -19,17 +18,11 @@ _ZEROS = """
 """
 _ONES = "new_ones ones ones_like"
 
-# The position of the value among the arguments.
+# By the position of the value among the arguments.
 _FILLS = {
-    "fill": 1,
-    "full": 1,
-    "full_like": 1,
-    "new_full": 2,
-    "prims::fill": 1,
-    "prims::full": 1,
-    "prims::full_like": 1,
-    "prims::scalar_tensor": 0,
-    "scalar_tensor": 0,
+    0: "scalar_tensor prims::scalar_tensor",
+    1: "fill full full_like prims::fill prims::full prims::full_like",
+    2: "new_full",
 }
 
 # Arrays are values: a copy, an alias or another memory layout is the array itself.
@@ -46,8 +39,8 @@ def _filling(position: int) -> Callable[..., Array]:
 rule(*_ZEROS.split())(lambda ctx, *args, **options: full(ctx.shape, 0, ctx.dtype))
 rule(*_ONES.split())(lambda ctx, *args, **options: full(ctx.shape, 1, ctx.dtype))
 rule(*_COPIES.split())(lambda ctx, x, *args, **options: cast(x, ctx.dtype))
-for _name, _position in _FILLS.items():
-    rule(_name)(_filling(_position))
+for _position, _names in _FILLS.items():
+    rule(*_names.split())(_filling(_position))
 
 
 @rule("copy.default")

@@ -8,8 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from torch_bridge.ops.arrays import widen
-from torch_bridge.ops.context import Context
-from torch_bridge.ops.registry import rule
+from torch_bridge.ops.registry import Context, rule
 
 _SUM, _MEAN, _MAX = range(3)
 
@@ -38,17 +37,9 @@ def _fit(x: Array, like: Any) -> Array:
 
 @rule("_embedding_bag", "_embedding_bag_forward_only")
 def _embedding_bag(
-    ctx: Context,
-    weight: Array,
-    indices: Array,
-    offsets: Array,
-    _by_frequency: bool,
-    mode: int,
-    _sparse: bool,
-    scales: Array | None,
-    _with_last_offset: bool,
-    padding: int,
-) -> tuple[Array, ...]:
+    ctx: Context, weight: Array, indices: Array, offsets: Array, _by_frequency: bool, mode: int,
+    _sparse: bool, scales: Array | None, _with_last_offset: bool, padding: int,
+) -> tuple[Array, ...]:  # fmt: skip
     ctx.check_range(indices, 0, weight.shape[0], "embedding_bag: index {} is out of range")
     ordered = (offsets[:1] == 0).all() & (jnp.diff(offsets, append=indices.shape[0]) >= 0).all()
     ctx.check(ordered, "embedding_bag: offsets must rise from 0 to at most the number of indices")
@@ -80,20 +71,10 @@ def _is_plain(*args: Any) -> bool:
 
 @rule("_embedding_bag_backward", supports=_is_plain)
 def _embedding_bag_backward(
-    ctx: Context,
-    grad: Array,
-    indices: Array,
-    offsets: Array,
-    _bag: Array,
-    _sizes: Array,
-    winners: Array,
-    _count: int,
-    _by_frequency: bool,
-    mode: int,
-    _sparse: bool,
-    scales: Array | None,
-    padding: int,
-) -> Array:
+    ctx: Context, grad: Array, indices: Array, offsets: Array, _bag: Array, _sizes: Array,
+    winners: Array, _count: int, _by_frequency: bool, mode: int, _sparse: bool,
+    scales: Array | None, padding: int,
+) -> Array:  # fmt: skip
     grad = widen(grad)
     bag, sizes = _members(indices, offsets, grad.shape[0], padding)
     zeros = jnp.zeros(ctx.shape, grad.dtype)
@@ -107,15 +88,9 @@ def _embedding_bag_backward(
 
 @rule("_embedding_bag_per_sample_weights_backward")
 def _scales_backward(
-    ctx: Context,
-    grad: Array,
-    weight: Array,
-    indices: Array,
-    offsets: Array,
-    _bag: Array,
-    _mode: int,
-    padding: int,
-) -> Array:
+    ctx: Context, grad: Array, weight: Array, indices: Array, offsets: Array, _bag: Array,
+    _mode: int, padding: int,
+) -> Array:  # fmt: skip
     bag, _ = _members(indices, offsets, grad.shape[0], padding)
     return (_rows(grad, bag) * _rows(weight, indices)).sum(1)
 

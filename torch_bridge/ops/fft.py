@@ -8,8 +8,7 @@ import jax.numpy as jnp
 import torch
 from jax import Array
 
-from torch_bridge.ops.context import Context
-from torch_bridge.ops.registry import decomposition, rule
+from torch_bridge.ops.registry import Context, decomposition, rule
 
 # Torch's normalisation (none, by the root of the size, by the size) in NumPy's words.
 _FORWARD_NORM = ("backward", "ortho", "forward")

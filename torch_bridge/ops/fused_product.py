@@ -13,22 +13,18 @@ from torch import fx
 
 from torch_bridge.ir.graph import Spec, extract, fingerprint, inputs_of, interpret, outputs_of
 from torch_bridge.kernels.matmul import Product
-from torch_bridge.ops.context import Context
 from torch_bridge.ops.kernels import backend_of, fit_pallas
 from torch_bridge.ops.lowering import Lowering
 from torch_bridge.ops.matmul import contract
-from torch_bridge.ops.registry import rule
+from torch_bridge.ops.registry import Context, rule
 from torch_bridge.targets import Kernel, Target
 from torch_bridge.xla.status import Status
 
 
 def fused_product(
-    left: torch.Tensor,
-    right: torch.Tensor,
-    contracted: tuple[int, int],
-    epilogue: fx.Graph,
+    left: torch.Tensor, right: torch.Tensor, contracted: tuple[int, int], epilogue: fx.Graph,
     operands: list[torch.Tensor],
-) -> list[torch.Tensor]:
+) -> list[torch.Tensor]:  # fmt: skip
     """`epilogue(left @ right, *operands)`, summed over the `contracted` axis of each factor."""
     accumulated = torch.tensordot(left.float(), right.float(), [[axis] for axis in contracted])
     return interpret(epilogue, [accumulated, *operands])

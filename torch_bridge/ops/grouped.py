@@ -13,8 +13,7 @@ from jax import Array, lax
 
 from torch_bridge.compat import torch_private
 from torch_bridge.ir.dtypes import accumulator
-from torch_bridge.ops.context import Context
-from torch_bridge.ops.registry import rule
+from torch_bridge.ops.registry import Context, rule
 from torch_bridge.targets import Kernel
 
 _LARGEST_TILE = 256

@@ -14,7 +14,7 @@ from torch import fx
 
 from torch_bridge.ir.dtypes import torch_dtype
 from torch_bridge.ir.graph import Spec
-from torch_bridge.ops.context import Context
+from torch_bridge.ops.registry import Context
 
 _seeding = threading.Lock()
 

@@ -7,23 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from torch_bridge.ops.arrays import (
-    Shape,
-    at_least_1d,
-    axis,
-    broadcast,
-    cast,
-    extreme,
-    full,
-    is_empty,
-    is_exact,
-    resized,
-    select,
-    widen,
-)
+from torch_bridge.ir.dtypes import is_exact
+from torch_bridge.ops.arrays import broadcast, cast, extreme, full, select, widen
+from torch_bridge.ops.axes import Shape, at_least_1d, axis, is_empty, resized
 from torch_bridge.ops.binary import times
-from torch_bridge.ops.context import Context
-from torch_bridge.ops.registry import rule
+from torch_bridge.ops.registry import Context, rule
 
 # write(primitive, x, updates) applies one of lax's scatters at indices that it holds.
 Write = Callable[[Callable[..., Array], Array, Array], Array]
@@ -231,14 +219,9 @@ def _gather(ctx: Context, x: Array, dim: int, index: Array, *, sparse_grad: bool
 
 @rule("scatter.src", "scatter.value", "scatter.reduce", "scatter.value_reduce", "scatter_reduce")
 def _scatter(
-    ctx: Context,
-    x: Array,
-    dim: int,
-    index: Array,
-    source: Any,
-    reduce: str | None = None,
+    ctx: Context, x: Array, dim: int, index: Array, source: Any, reduce: str | None = None,
     include_self: bool = True,
-) -> Array:
+) -> Array:  # fmt: skip
     if is_empty(index.shape):
         return x
     x, dim, index = at_least_1d(x), axis(x, dim), at_least_1d(index)

@@ -1,21 +1,20 @@
 """Where the tiled kernels take the place of the generic rules."""
 
-import dataclasses
-import functools
 import math
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 from jax import Array, lax
 
+from torch_bridge.ir.dtypes import is_float
 from torch_bridge.kernels.attention import Attention
 from torch_bridge.kernels.matmul import Product
 from torch_bridge.kernels.shipped import shipped_attention
 from torch_bridge.kernels.sweep import Backend
-from torch_bridge.ops.arrays import broadcast, cast, is_float
-from torch_bridge.ops.context import Context
-from torch_bridge.ops.registry import rule
+from torch_bridge.ops.arrays import broadcast
+from torch_bridge.ops.registry import Context, rule
 from torch_bridge.targets import Kernel
 
 LONG = 2048 * 2048  # The number of scores for one head from which blocks pay.
@@ -115,26 +114,10 @@ def _flash(kind: Kernel, ctx: Context, *args: Any, attn_mask: Any, scale: Any) -
     return kernel(*arrays)
 
 
-def _takes_backward(kind: Kernel, ctx: Context, *args: Any, **kwargs: Any) -> bool:
-    return _takes_flash(kind, ctx, *args[1:4], *args[6:], **kwargs)
-
-
-def _flash_backward(kind: Kernel, ctx: Context, grad: Array, *args: Any, **kwargs: Any) -> Any:
-    query, key, value, result, _, *options = args
-    forward = dataclasses.replace(ctx, out=jax.ShapeDtypeStruct(result.shape, result.dtype))
-    _, pull_back = jax.vjp(
-        lambda *arrays: _flash(kind, forward, *arrays, *options, **kwargs)[0], query, key, value
-    )
-    return pull_back(cast(grad, result.dtype))
-
-
-_ATTENTION: dict[str, tuple[Any, Any]] = {
-    "scaled_dot_product_attention": (_attends, _attention),
-    # PyTorch's own layers, such as MultiheadAttention, reach attention through these two.
-    "_scaled_dot_product_flash_attention_for_cpu": (_takes_flash, _flash),
-    "_scaled_dot_product_flash_attention_for_cpu_backward": (_takes_backward, _flash_backward),
-}
-for _name, _functions in _ATTENTION.items():
-    for _kind in (Kernel.PALLAS, Kernel.BLOCKED_ATTENTION):
-        _takes, _lower = (functools.partial(function, _kind) for function in _functions)
-        rule(_name, supports=_takes, kernel=_kind)(_lower)
+for _kind in (Kernel.PALLAS, Kernel.BLOCKED_ATTENTION):
+    for _name, _takes, _lower in (
+        ("scaled_dot_product_attention", _attends, _attention),
+        # PyTorch's own layers, such as MultiheadAttention, reach attention through this one.
+        ("_scaled_dot_product_flash_attention_for_cpu", _takes_flash, _flash),
+    ):
+        rule(_name, supports=partial(_takes, _kind), kernel=_kind)(partial(_lower, _kind))

@@ -9,8 +9,7 @@ import torch
 from jax import Array, lax
 
 from torch_bridge.errors import BridgeError
-from torch_bridge.ops.context import Context
-from torch_bridge.ops.registry import decomposition, rule
+from torch_bridge.ops.registry import Context, decomposition, rule
 
 
 class LinAlgError(BridgeError, torch.linalg.LinAlgError):  # type: ignore[name-defined]

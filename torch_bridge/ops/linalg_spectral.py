@@ -11,9 +11,8 @@ from jax import Array, lax
 
 from torch_bridge.ir.dtypes import accumulator
 from torch_bridge.ops.arrays import widen
-from torch_bridge.ops.context import Context
 from torch_bridge.ops.linalg_solve import LinAlgError, adjoint, from_triangle
-from torch_bridge.ops.registry import rule
+from torch_bridge.ops.registry import Context, rule
 
 
 def _results(ctx: Context, *parts: Array | None) -> tuple[Array, ...]:

@@ -7,9 +7,8 @@ import numpy as np
 from jax import Array, lax
 
 from torch_bridge.ops.arrays import cast, operands
-from torch_bridge.ops.context import Context
 from torch_bridge.ops.matmul import contract
-from torch_bridge.ops.registry import rule
+from torch_bridge.ops.registry import Context, rule
 from torch_bridge.targets import Kernel
 
 _ROWS_BY_ROWS = ((1,), (1,)), ((), ())

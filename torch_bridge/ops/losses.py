@@ -9,8 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from torch_bridge.ops.arrays import widen
-from torch_bridge.ops.context import Context
-from torch_bridge.ops.registry import rule
+from torch_bridge.ops.registry import Context, rule
 from torch_bridge.ops.windows import pull_back
 
 _NONE, _MEAN, _SUM = range(3)
@@ -50,15 +49,9 @@ def _nll_loss(
 
 @rule("nll_loss_backward", "nll_loss2d_backward")
 def _nll_loss_backward(
-    ctx: Context,
-    grad: Array,
-    x: Array,
-    target: Array,
-    weight: Array | None,
-    reduction: int,
-    ignored: int,
-    total: Array,
-) -> Array:
+    ctx: Context, grad: Array, x: Array, target: Array, weight: Array | None, reduction: int,
+    ignored: int, total: Array,
+) -> Array:  # fmt: skip
     axis, target = _classes(x, target)
     grad = widen(grad).reshape(target.shape if reduction == _NONE else ())
     grad = grad / widen(total) if reduction == _MEAN else grad
@@ -189,15 +182,9 @@ def _ctc_jvp(blank: int, zero_infinity: bool, primals: Any, tangents: Any) -> tu
 
 @rule("ctc_loss")
 def _ctc_loss(
-    ctx: Context,
-    log_probs: Array,
-    labels: Array,
-    frames: Any,
-    lengths: Any,
-    blank: int,
-    reduction: int,
-    zero_infinity: bool,
-) -> Array:
+    ctx: Context, log_probs: Array, labels: Array, frames: Any, lengths: Any, blank: int,
+    reduction: int, zero_infinity: bool,
+) -> Array:  # fmt: skip
     """Kept whole, so that the lengths are data and a new batch needs no new program."""
     log_probs = widen(log_probs if log_probs.ndim == 3 else log_probs[:, None])
     frames, lengths = (jnp.asarray(n, np.int32).reshape(-1) for n in (frames, lengths))

@@ -14,9 +14,8 @@ from torch import fx
 from torch_bridge.errors import BridgeError, Untraceable
 from torch_bridge.ir.dtypes import jax_dtype
 from torch_bridge.ir.graph import SYMBOLIC, Spec, inputs_of
-from torch_bridge.ops.context import Context
 from torch_bridge.ops.host import run_on_host
-from torch_bridge.ops.registry import apply_rule
+from torch_bridge.ops.registry import Context, apply_rule
 from torch_bridge.targets import Target
 from torch_bridge.xla.status import Condition, Status
 

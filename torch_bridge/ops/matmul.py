@@ -4,10 +4,9 @@ from typing import Any
 
 from jax import Array, lax
 
-from torch_bridge.ir.dtypes import accumulator
-from torch_bridge.ops.arrays import cast, is_float, operands
-from torch_bridge.ops.context import Context
-from torch_bridge.ops.registry import decomposition, rule
+from torch_bridge.ir.dtypes import accumulator, is_float
+from torch_bridge.ops.arrays import cast, operands
+from torch_bridge.ops.registry import Context, decomposition, rule
 
 
 def same_dtypes(*args: Any, **_: Any) -> bool:

@@ -7,9 +7,9 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from torch_bridge.ops.arrays import cast, is_empty, operands, unreduce, widen
-from torch_bridge.ops.context import Context
-from torch_bridge.ops.registry import rule
+from torch_bridge.ops.arrays import cast, operands, widen
+from torch_bridge.ops.axes import is_empty, unreduce
+from torch_bridge.ops.registry import Context, rule
 
 
 def _standardized(x: Array, axes: Sequence[int], eps: float) -> tuple[Array, Array, Array]:

@@ -11,8 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from torch_bridge.ops.arrays import extreme, maximum, widen
-from torch_bridge.ops.context import Context
-from torch_bridge.ops.registry import rule
+from torch_bridge.ops.registry import Context, rule
 from torch_bridge.ops.windows import (
     FEW_TAPS,
     Taps,

@@ -12,9 +12,8 @@ import numpy as np
 from jax import Array, lax
 
 from torch_bridge.ops.arrays import widen
-from torch_bridge.ops.context import Context
 from torch_bridge.ops.linear import linear
-from torch_bridge.ops.registry import rule
+from torch_bridge.ops.registry import Context, rule
 
 State = tuple[Array, ...]
 Cell = Callable[[Array, Array, State], State]  # From the input's and the hidden state's gates.

@@ -8,23 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from torch_bridge.ir.dtypes import accumulator
-from torch_bridge.ops.arrays import (
-    at_least_1d,
-    axes,
-    axis,
-    cast,
-    divide,
-    full,
-    is_complex,
-    is_empty,
-    is_float,
-    select,
-    unreduce,
-    widen,
-)
-from torch_bridge.ops.context import Context
-from torch_bridge.ops.registry import rule
+from torch_bridge.ir.dtypes import accumulator, is_complex, is_float
+from torch_bridge.ops.arrays import cast, divide, full, select, widen
+from torch_bridge.ops.axes import at_least_1d, axes, axis, is_empty, unreduce
+from torch_bridge.ops.registry import Context, rule
 
 Dims = int | Sequence[int] | None
 Reduce = Callable[[Array, tuple[int, ...]], Array]

@@ -13,8 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 from torch_bridge.ops.arrays import widen
-from torch_bridge.ops.context import Context
-from torch_bridge.ops.registry import rule
+from torch_bridge.ops.registry import Context, rule
 from torch_bridge.ops.upsampling import cubic_filter
 from torch_bridge.ops.windows import Window, pad_for, per_axis, pull_back, take
 

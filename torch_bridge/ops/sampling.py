@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from jax import Array, lax, random
 
-from torch_bridge.ir.dtypes import accumulator, jax_dtype
-from torch_bridge.ops.arrays import cast, full, is_complex, is_empty, is_float, select, widen
-from torch_bridge.ops.context import Context
-from torch_bridge.ops.registry import rule
+from torch_bridge.ir.dtypes import accumulator, is_complex, is_float, jax_dtype
+from torch_bridge.ops.arrays import cast, full, select, widen
+from torch_bridge.ops.axes import is_empty
+from torch_bridge.ops.registry import Context, rule
 
 
 def _draw(ctx: Context, distribution: Callable[..., Array]) -> Array:

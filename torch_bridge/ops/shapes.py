@@ -12,22 +12,10 @@ import torch
 from jax import Array, lax
 
 from torch_bridge.errors import BridgeError
-from torch_bridge.ir.dtypes import exact_dtype
-from torch_bridge.ops.arrays import (
-    Shape,
-    at_least_1d,
-    axes,
-    axis,
-    broadcast,
-    cast,
-    full,
-    is_complex,
-    is_empty,
-    resized,
-    widen,
-)
-from torch_bridge.ops.context import Context
-from torch_bridge.ops.registry import rule
+from torch_bridge.ir.dtypes import exact_dtype, is_complex
+from torch_bridge.ops.arrays import broadcast, cast, full, widen
+from torch_bridge.ops.axes import Shape, at_least_1d, axes, axis, is_empty, resized
+from torch_bridge.ops.registry import Context, rule
 
 
 def _views(*names: str) -> list[str]:

@@ -8,22 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from torch_bridge.ir.dtypes import accumulator, promoted
-from torch_bridge.ops.arrays import (
-    at_least_1d,
-    axis,
-    cast,
-    common,
-    full,
-    is_empty,
-    is_exact,
-    resized,
-    select,
-    widen,
-)
-from torch_bridge.ops.context import Context
+from torch_bridge.ir.dtypes import accumulator, is_exact, promoted
+from torch_bridge.ops.arrays import cast, common, full, select, widen
+from torch_bridge.ops.axes import at_least_1d, axis, is_empty, resized
 from torch_bridge.ops.indexing import checked, take_along
-from torch_bridge.ops.registry import rule
+from torch_bridge.ops.registry import Context, rule
 from torch_bridge.targets import Kernel
 
 Pair = tuple[Array, Array]  # Values, and their positions in the input.
@@ -146,15 +135,9 @@ def _bisect(rows: Array, values: Array, right: bool) -> Array:
 
 @rule("searchsorted")
 def _searchsorted(
-    ctx: Context,
-    rows: Array,
-    values: Any,
-    *,
-    out_int32: bool,
-    right: bool,
-    side: str | None = None,
-    sorter: Array | None = None,
-) -> Array:
+    ctx: Context, rows: Array, values: Any, *, out_int32: bool, right: bool,
+    side: str | None = None, sorter: Array | None = None,
+) -> Array:  # fmt: skip
     if sorter is not None:
         rows = take_along(rows, checked(ctx, sorter, rows.shape[-1], "a sequence"), rows.ndim - 1)
     dtype = promoted(rows, values)

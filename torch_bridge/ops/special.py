@@ -11,8 +11,7 @@ from jax import Array, lax
 from jax.scipy import special
 
 from torch_bridge.ir.dtypes import accumulator
-from torch_bridge.ops.context import Context
-from torch_bridge.ops.registry import rule
+from torch_bridge.ops.registry import Context, rule
 
 
 def register_real(name: str, function: Callable[..., Array]) -> None:

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from torch_bridge.ops.arrays import broadcast, cast, full, is_empty, select
+from torch_bridge.ops.arrays import broadcast, cast, full, select
+from torch_bridge.ops.axes import is_empty
 from torch_bridge.ops.binary import plus
-from torch_bridge.ops.context import Context
 from torch_bridge.ops.indexing import checked, narrowed, read, update, wrapped, writer
-from torch_bridge.ops.registry import rule
+from torch_bridge.ops.registry import Context, rule
 
 Indices = Sequence[Array | None]
 

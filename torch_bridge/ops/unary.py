@@ -9,19 +9,9 @@ import numpy as np
 import torch
 from jax import Array, lax
 
-from torch_bridge.ir.dtypes import accumulator
-from torch_bridge.ops.arrays import (
-    cast,
-    common,
-    divide,
-    is_complex,
-    is_exact,
-    operands,
-    select,
-    widen,
-)
-from torch_bridge.ops.context import Context
-from torch_bridge.ops.registry import rule
+from torch_bridge.ir.dtypes import accumulator, is_complex, is_exact
+from torch_bridge.ops.arrays import cast, common, divide, operands, select, widen
+from torch_bridge.ops.registry import Context, elementwise, namesakes, rule
 
 Unary = Callable[[Any], Any]
 
@@ -72,85 +62,42 @@ def _logarithm(base: int) -> Unary:
 
 # Computed in floating point whatever the input is, and in float32 for the narrower floats.
 _FLOATING: dict[str, Unary] = {
-    "acos": lax.acos,
-    "acosh": lax.acosh,
-    "asin": lax.asin,
-    "asinh": lax.asinh,
-    "atan": lax.atan,
-    "atanh": lax.atanh,
-    "cbrt": lax.cbrt,
-    "cos": lax.cos,
-    "cosh": lax.cosh,
+    **namesakes(lax, "acos acosh asin asinh atan atanh cbrt cos cosh erf erfc exp expm1 log log1p"),
+    **namesakes(lax, "rsqrt sin sinh sqrt tan tanh"),
     "deg2rad": lambda x: x * (math.pi / 180),
-    "erf": lax.erf,
-    "erfc": lax.erfc,
-    "exp": lax.exp,
     "exp2": _exp2,
-    "expm1": lax.expm1,
-    "log": lax.log,
     "log10": _logarithm(10),
-    "log1p": lax.log1p,
     "log2": _logarithm(2),
     "rad2deg": lambda x: x * (180 / math.pi),
     "reciprocal": _reciprocal,
-    "rsqrt": lax.rsqrt,
     "sigmoid": lax.logistic,
-    "sin": lax.sin,
-    "sinh": lax.sinh,
-    "sqrt": lax.sqrt,
-    "tan": lax.tan,
-    "tanh": lax.tanh,
 }
 
 # These leave integers as they are.
-_ROUNDING: dict[str, Unary] = {
-    "ceil": lax.ceil,
-    "floor": lax.floor,
-    "round.default": _round,
-    "trunc": jnp.trunc,
-}
+_ROUNDING = {"ceil": lax.ceil, "floor": lax.floor, "round.default": _round, "trunc": jnp.trunc}
 
 # Computed in the input's own dtype.
 _PLAIN: dict[str, Unary] = {
+    **namesakes(jnp, "conj imag isfinite isinf isneginf isposinf real"),
+    **namesakes(lax, "bitwise_not neg"),
     "_conj": jnp.conj,
     "_conj_physical": jnp.conj,
     "_neg_view": lax.neg,
     "abs": lambda x: x if x.dtype.kind in "bu" else lax.abs(x),
     "angle": _angle,
-    "bitwise_not": lax.bitwise_not,
-    "conj": jnp.conj,
     "conj_physical": jnp.conj,
     "frac": lambda x: x - jnp.trunc(x),
-    "imag": jnp.imag,
-    "isfinite": jnp.isfinite,
-    "isinf": jnp.isinf,
     "isnan": lambda x: lax.ne(x, x),
-    "isneginf": jnp.isneginf,
-    "isposinf": jnp.isposinf,
     "logical_not": lambda x: lax.bitwise_not(cast(x, bool)),
-    "neg": lax.neg,
-    "real": jnp.real,
     "sgn": _sign,
     "sign": _sign,
     "signbit": lambda x: x < 0 if is_exact(x.dtype) else jnp.signbit(widen(x)),
 }
 
 
-def _floating(function: Unary) -> Callable[..., Array]:
-    return lambda ctx, x: function(cast(x, accumulator(ctx.dtype)))
-
-
-def _rounding(function: Unary) -> Callable[..., Array]:
-    return lambda ctx, x: x if is_exact(x.dtype) else function(x)
-
-
-def _plain(function: Unary) -> Callable[..., Array]:
-    return lambda ctx, x: function(x)
-
-
-for _table, _lowering in ((_FLOATING, _floating), (_ROUNDING, _rounding), (_PLAIN, _plain)):
-    for _name, _function in _table.items():
-        rule(_name, f"prims::{_name}")(_lowering(_function))
+elementwise(_FLOATING, lambda function, ctx, x: function(cast(x, accumulator(ctx.dtype))))
+elementwise(_ROUNDING, lambda function, ctx, x: x if is_exact(x.dtype) else function(x))
+elementwise(_PLAIN, lambda function, ctx, x: function(x))
 
 
 @rule("round.decimals")

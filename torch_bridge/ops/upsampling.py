@@ -13,8 +13,7 @@ import numpy as np
 from jax import Array
 
 from torch_bridge.ops.arrays import widen
-from torch_bridge.ops.context import Context
-from torch_bridge.ops.registry import rule
+from torch_bridge.ops.registry import Context, rule
 from torch_bridge.ops.windows import Taps, take
 
 

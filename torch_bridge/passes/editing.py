@@ -81,7 +81,7 @@ class Editor:
 
     def __init__(self, node: fx.Node) -> None:
         self._node = node
-        self._origin = {name: node.meta[name] for name in ("where", "scope") if name in node.meta}
+        self.origin: Any = {key: node.meta[key] for key in ("where", "scope") if key in node.meta}
 
     def add(self, target: Any, spec: Any, *args: Any, **kwargs: Any) -> fx.Node:
         """A call of any operator, its defaults filled in."""
@@ -90,7 +90,7 @@ class Editor:
             args, kwargs = schema.arrange(schema.bind(args, kwargs))  # type: ignore[assignment]
         graph = self._node.graph
         with graph.inserting_before(self._node):
-            return add_node(graph, target, args, kwargs, spec=spec, **self._origin)
+            return add_node(graph, target, args, kwargs, spec=spec, **self.origin)
 
     def like(self, target: Any, first: fx.Node, *args: Any, **kwargs: Any) -> fx.Node:
         """A call whose result has the form of its first argument."""

@@ -12,7 +12,7 @@ from torch import fx
 from torch_bridge.ir.graph import Spec, add_input, add_node, inputs_of, pruned
 from torch_bridge.ir.schemas import overloads
 from torch_bridge.ops.fused_product import fused_product
-from torch_bridge.ops.registry import REPLACED
+from torch_bridge.passes.editing import Editor, calls, shape
 
 aten = torch.ops.aten
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
@@ -29,20 +29,17 @@ _ELEMENTWISE = {overload for name in _NAMES.split() for overload in overloads(na
 
 def fuse_epilogues(graph: fx.Graph, weights: Any = ()) -> fx.Graph:
     """Makes each product, with the elementwise work after it, one `fused_product`."""
-    graph = pruned(graph)
     for product in [node for node in graph.nodes if _is_product(node)]:
         _fuse(product, _chain(product))
     return pruned(graph)
 
 
 def _is_plain(node: fx.Node) -> bool:
-    """Whether a node has one of our rules, and it and its inputs are of fixed size."""
+    """Whether a node has our rule, and it and its inputs are floats or masks, none empty."""
     specs = [each.meta.get("spec") for each in (node, *node.all_input_nodes)]
-    return (
-        node.target not in REPLACED
-        and not node.meta.get("host")
-        and all(isinstance(spec, Spec) and spec.dtype in (*_FLOATS, torch.bool) for spec in specs)
-        and all(isinstance(size, int) and size > 0 for spec in specs for size in spec.shape)  # type: ignore[union-attr]
+    dtypes = (*_FLOATS, torch.bool)
+    return calls(node, node.target) and all(
+        isinstance(spec, Spec) and spec.dtype in dtypes and 0 not in spec.shape for spec in specs
     )
 
 
@@ -52,13 +49,9 @@ def _is_product(node: fx.Node) -> bool:
     return known and unscaled and _is_plain(node) and node.meta["spec"].dtype in _FLOATS
 
 
-def _shape(node: fx.Node) -> tuple[int, ...]:
-    return tuple(node.meta["spec"].shape)
-
-
-def _as_matrix(shape: Sequence[int], within: Sequence[int]) -> tuple[int, int] | None:
+def _as_matrix(sizes: Sequence[int], within: Sequence[int]) -> tuple[int, int] | None:
     """The shape of an operand once the leading axes of its user are one, if it has such a shape."""
-    *leading, columns = (1,) * (len(within) - len(shape)) + tuple(shape)
+    *leading, columns = (1,) * (len(within) - len(sizes)) + tuple(sizes)
     rows = math.prod(leading)
     return (rows, columns) if rows in (1, math.prod(within[:-1])) else None
 
@@ -67,11 +60,11 @@ def _joins(node: fx.Node, chain: Sequence[fx.Node]) -> bool:
     """Every member has the product's elements, in the product's order."""
     if (node.target not in _ELEMENTWISE and node.target not in _RESHAPES) or not _is_plain(node):
         return False
-    shape, (rows, columns) = _shape(node), _shape(chain[0])
-    if shape[-1:] != (columns,) or math.prod(shape[:-1]) != rows:
+    sizes, (rows, columns) = shape(node), shape(chain[0])
+    if sizes[-1:] != (columns,) or math.prod(sizes[:-1]) != rows:
         return False
     return node.target in _RESHAPES or all(
-        _as_matrix(_shape(given), shape) for given in node.all_input_nodes
+        _as_matrix(shape(given), sizes) for given in node.all_input_nodes
     )
 
 
@@ -96,16 +89,9 @@ def _chain(product: fx.Node) -> list[fx.Node]:
 
 def _untransposed(factor: Any, axis: int) -> tuple[fx.Node, int]:
     """A factor as it lies in memory, and its axis that is summed over."""
-    while factor.target is aten.t.default and factor.target not in REPLACED:
+    while calls(factor, aten.t.default):
         factor, axis = factor.args[0], 1 - axis
     return factor, axis
-
-
-def _reshaped(node: fx.Node, shape: Sequence[int]) -> fx.Node:
-    if _shape(node) == tuple(shape):
-        return node
-    spec = Spec(tuple(shape), node.meta["spec"].dtype)
-    return add_node(node.graph, aten.view.default, (node, list(shape)), spec=spec)
 
 
 class _Epilogue:
@@ -113,7 +99,7 @@ class _Epilogue:
 
     def __init__(self, chain: Sequence[fx.Node]) -> None:
         product, *members = chain
-        self.graph, self.shape = fx.Graph(), _shape(product)
+        self.graph, self.shape = fx.Graph(), shape(product)
         self.operands: dict[fx.Node, fx.Node] = {}
         self.copies: dict[fx.Node, fx.Node] = {}
         value = add_input(self.graph, 0, Spec(self.shape, torch.float32))
@@ -138,10 +124,10 @@ class _Epilogue:
         if given in self.copies:
             return self.copies[given]
         if given not in self.operands:
-            shape = _as_matrix(_shape(given), _shape(user))
-            assert shape is not None
+            sizes = _as_matrix(shape(given), shape(user))
+            assert sizes is not None
             with self.graph.inserting_after(inputs_of(self.graph)[-1]):
-                spec = Spec(shape, given.meta["spec"].dtype)
+                spec = Spec(sizes, given.meta["spec"].dtype)
                 self.operands[given] = add_input(self.graph, len(self.operands) + 1, spec)
         return self.operands[given]
 
@@ -154,15 +140,13 @@ def _fuse(product: fx.Node, chain: Sequence[fx.Node]) -> None:
         return
     epilogue.graph.output(results)
     (left, first), (right, second) = map(_untransposed, product.args[-2:], (1, 0))
-    origin = {name: product.meta[name] for name in ("where", "scope") if name in product.meta}
-    with graph.inserting_before(chain[-1]):
-        operands = [_reshaped(outer, _shape(inner)) for outer, inner in epilogue.operands.items()]
-        args = left, right, (first, second), epilogue.graph, operands
-        specs = [result.meta["spec"] for result in results]
-        fused = add_node(graph, fused_product, args, spec=specs, **origin)
-        for node in needed:
-            number = results.index(epilogue.copies[node])
-            part = add_node(graph, operator.getitem, (fused, number), spec=specs[number])
-            node.replace_all_uses_with(_reshaped(part, _shape(node)))
+    edit, specs = Editor(chain[-1]), [result.meta["spec"] for result in results]
+    operands = [edit.reshape(outer, shape(inner)) for outer, inner in epilogue.operands.items()]
+    fused = edit.add(fused_product, specs, left, right, (first, second), epilogue.graph, operands)
+    fused.meta.update(Editor(product).origin)
+    for node in needed:
+        number = results.index(epilogue.copies[node])
+        part = edit.add(operator.getitem, specs[number], fused, number)
+        node.replace_all_uses_with(edit.reshape(part, shape(node)))
     for node in reversed(chain):
         graph.erase_node(node)

@@ -8,15 +8,8 @@ import torch
 from torch import fx
 
 from torch_bridge.capture.backward import COTANGENT, Backward
-from torch_bridge.ir.graph import (
-    Spec,
-    add_node,
-    ancestors,
-    extract,
-    has_condition,
-    inputs_of,
-    outputs_of,
-)
+from torch_bridge.ir.graph import Spec, ancestors, extract, has_condition, inputs_of, outputs_of
+from torch_bridge.passes.editing import Editor
 
 aten = torch.ops.aten
 RESIDUAL = "residual"
@@ -116,10 +109,7 @@ def _without_absent(graph: fx.Graph, given: Collection[int]) -> fx.Graph:
         present.add(node)
         for missing in absent.intersection(inputs):
             spec = missing.meta["spec"]
-            with graph.inserting_before(node):
-                args, kwargs = (list(spec.shape), 0), {"dtype": spec.dtype}
-                unused = dict.fromkeys(("layout", "device", "pin_memory"))
-                zeros = add_node(graph, aten.full.default, args, kwargs | unused, spec=spec)
+            zeros = Editor(node).add(aten.full.default, spec, list(spec.shape), 0, dtype=spec.dtype)
             node.replace_input_with(missing, zeros)
     conditions = [node for node in graph.nodes if node not in absent and has_condition(node)]
     return extract(graph, outputs_of(graph), conditions)

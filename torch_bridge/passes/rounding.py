@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import fx
 
+from torch_bridge.ir.graph import barrier
 from torch_bridge.ir.schemas import overloads
-from torch_bridge.ops.barrier import barrier
 from torch_bridge.passes.editing import Editor, calls, dtype
 
 aten = torch.ops.aten

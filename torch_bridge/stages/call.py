@@ -14,8 +14,7 @@ from torch_bridge.ir.dtypes import exact_dtype
 from torch_bridge.ir.graph import Spec, spec_of
 from torch_bridge.signature.arguments import Arguments
 from torch_bridge.stages.core import Core
-from torch_bridge.stages.key import Key
-from torch_bridge.stages.modes import modes
+from torch_bridge.stages.key import Key, modes
 from torch_bridge.state.slot import Slot
 
 Method = str | Callable[..., Any]  # The name of one of the model's, or `function(model, ...)`.

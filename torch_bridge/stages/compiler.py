@@ -14,7 +14,7 @@ from torch_bridge.ir.schemas import name_of
 from torch_bridge.ops.registry import revision
 from torch_bridge.options import Options
 from torch_bridge.passes.pipeline import optimize, require_known
-from torch_bridge.stages.modes import matmul_precision
+from torch_bridge.stages.key import matmul_precision
 from torch_bridge.stages.program import Computation, Program
 from torch_bridge.state.placement import Placement
 from torch_bridge.targets import Target

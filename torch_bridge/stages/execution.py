@@ -1,12 +1,13 @@
 """Runs a program for a call, and commits what it changed or rolls that back."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from torch_bridge.capture.results import Write
 from torch_bridge.ir.graph import clamped
+from torch_bridge.stages.binding import bind
 from torch_bridge.stages.call import Call
 from torch_bridge.stages.program import Program
 from torch_bridge.state.convert import copy_to_torch, to_torch
@@ -16,17 +17,20 @@ from torch_bridge.state.slot import Slot
 def execute(
     call: Call,
     program: Program,
-    arrays: Sequence[Any],
+    extra: Mapping[Any, Any],
+    given_up: Container[int] = (),
     writes: Sequence[Write] = (),
     at_once: Callable[[Slot], bool] = lambda slot: False,
     also: Callable[[list[Any], bool], None] = lambda outputs, ok: None,
 ) -> list[Any]:
     """The outputs, after adopting the new state. If it raises, nothing has changed.
 
-    Written arguments get their new values now, and so does the state for which `at_once` says so.
-    `also(outputs, ok)` adopts a driver's own state, with no interrupt in between.
+    `extra` and `given_up` are for `bind`. Written arguments get their new values now, and so does
+    the state for which `at_once` says so. `also(outputs, ok)` adopts a driver's own state, with no
+    interrupt in between.
     """
     executable = call.core.compiler.executable(program)
+    arrays = bind(call, program, extra, given_up)
     if not program.replaced:
         return executable.run(arrays)
     if any(map(call.is_state, program.replaced)):

@@ -1,9 +1,13 @@
-"""What a call is filed under, and why it could not use an earlier program."""
+"""What a call is filed under, torch's modes among it, and how two such keys differ."""
 
 from typing import Any, NamedTuple
 
+import torch
+from torch.autograd import forward_ad
+
+from torch_bridge.compat import torch_private
+from torch_bridge.ops.registry import revision
 from torch_bridge.signature.template import TENSOR, leaves
-from torch_bridge.stages.modes import MODE_NAMES
 from torch_bridge.stages.scan import State
 
 
@@ -56,3 +60,42 @@ def difference(before: Key, after: Key) -> str:
     if before.dtypes != after.dtypes and not changes:
         changes.append("the entries or the dtypes of the given state changed")
     return "; ".join(changes[:3]) or "a value that the model reads from a tensor changed"
+
+
+def matmul_precision() -> str:
+    """torch's setting for float32 products, by whichever of its two interfaces it was made."""
+    try:
+        return torch.get_float32_matmul_precision()
+    except RuntimeError:
+        return "high" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "highest"
+
+
+def _only_places(mode: Any) -> bool:
+    """Whether a function mode does no more than choose devices."""
+    return type(mode) is torch_private.DeviceContext or getattr(mode, "only_places", False)
+
+
+def is_intercepted() -> bool:
+    """Whether something around the call has to see each of PyTorch's operators."""
+    return bool(
+        torch_private.dispatch_depth()
+        or torch_private.in_transform()
+        or torch_private.dual_level(forward_ad) >= 0
+        or (
+            torch_private.function_depth()
+            and not all(map(_only_places, torch_private.function_modes()))
+        )
+    )
+
+
+MODE_NAMES = ("grad mode", "autocast", "the default dtype", "matmul precision", "the set of rules")
+
+
+def modes() -> tuple[Any, ...]:
+    """The settings outside the model that change what it computes, in the order of MODE_NAMES."""
+    autocast = torch_private.any_autocast() and tuple(
+        torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
+        for device in ("cpu", "cuda")
+    )
+    grad = torch.is_grad_enabled()
+    return grad, autocast, torch.get_default_dtype(), matmul_precision(), revision()

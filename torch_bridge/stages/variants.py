@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import logging
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 import torch
 
@@ -33,6 +33,12 @@ class Variant:
         self.strays = Geometry(trace.strays)
         self.overlap = OverlapCheck(trace) if trace.writes else None
         self.guards: list[Condition] = []  # Those of the program that last ran.
+
+    @classmethod
+    def serve(cls, call: Call, use: Callable[[Self], Any]) -> Any:
+        """`Variants.run`, on the variants of this kind that the call's module keeps."""
+        kept = call.core.variants
+        return (kept.get(cls) or kept.setdefault(cls, Variants(cls))).run(call, use)
 
     def fits(self, call: Call) -> bool:
         """Whether it can serve a call with its key, as far as is known before running it."""
@@ -168,12 +174,6 @@ class Variants(Generic[V]):
             return difference(previous, key) if previous else ""
         lines = family.variants[0].trace.guesses
         return f"the value read at {lines[0]} changed" if lines else "a tensor changed its form"
-
-
-def run_variant(call: Call, kind: type[V], use: Callable[[V], Any]) -> Any:
-    """`Variants.run`, on the variants of this kind that the call's module keeps."""
-    kept = call.core.variants
-    return (kept.get(kind) or kept.setdefault(kind, Variants(kind))).run(call, use)
 
 
 def _layouts(call: Call) -> Any:

@@ -76,11 +76,11 @@ class Store:
                 self._held.pop(id(tensor), None)
                 self._loose.pop(tensor, None)
 
-    def slots(self, kind: str) -> dict[str, Slot]:
-        """The entries of `params` or `buffers`: a tied tensor once, unless dedup is off."""
+    def slots(self, kind: str, once: bool = False) -> dict[str, Slot]:
+        """The entries of `params` or `buffers`: a tied tensor once, if dedup is on or `once`."""
         self.untie()
         named = {name: self.slot(tensor) for name, tensor in self.tensors(kind).items()}
-        if not self.dedup:
+        if not (self.dedup or once):
             return named
         first = {id(slot): name for name, slot in reversed(named.items())}
         return {name: slot for name, slot in named.items() if first[id(slot)] == name}

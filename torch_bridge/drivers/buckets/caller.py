@@ -17,9 +17,7 @@ from torch_bridge.errors import BridgeError, Untraceable
 from torch_bridge.ir.graph import is_random
 from torch_bridge.signature.arguments import Arguments
 from torch_bridge.signature.template import TENSOR, Builder, Flattener, leaves
-from torch_bridge.stages.call import Call, resolve
-from torch_bridge.stages.core import Core
-from torch_bridge.stages.tracing import trace
+from torch_bridge.stages import Call, Core, resolve, trace
 from torch_bridge.stages.variants import MOST_KEYS
 from torch_bridge.state.convert import as_tensor
 from torch_bridge.xla.mode import program_mode

@@ -18,13 +18,11 @@ from torch_bridge.drivers.calling.forward import Forward
 from torch_bridge.errors import BridgeError
 from torch_bridge.ir.graph import inputs_of
 from torch_bridge.passes import partition
-from torch_bridge.stages.binding import bind
-from torch_bridge.stages.call import Call
-from torch_bridge.stages.execution import execute
-from torch_bridge.stages.program import Program
+from torch_bridge.stages import Call, Program, execute
 from torch_bridge.state.convert import CPU, to_torch
 from torch_bridge.state.slot import torch_version
 from torch_bridge.xla.mode import program_mode
+from torch_bridge.xla.status import WrongGuess
 
 
 class Gradients:
@@ -75,11 +73,10 @@ class Gradients:
         past.require_unchanged(program.sources)
         extra = {(partition.RESIDUAL, n): array for n, array in enumerate(residuals)}
         extra.update({(COTANGENT, position): tensor for position, tensor in given.items()})
-        arrays = bind(call, program, extra)
         try:
-            outputs = execute(call, program, arrays)
-        except BridgeError as error:
-            raise BridgeError(f"the backward pass failed: {error}") from error
+            outputs = execute(call, program, extra)
+        except WrongGuess as miss:
+            raise BridgeError(f"the backward pass failed at {miss.guards[-1].where}") from miss
         devices = (call.tensor(n).device if type(n) is int else CPU for n in numbers)
         return dict(zip(numbers, map(to_torch, outputs, devices)))
 

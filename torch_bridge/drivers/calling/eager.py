@@ -11,8 +11,7 @@ from torch_bridge.capture.trace import ModelError
 from torch_bridge.errors import BridgeWarning
 from torch_bridge.signature.arguments import Arguments
 from torch_bridge.signature.template import Builder, Flattener
-from torch_bridge.stages.call import Method, resolve
-from torch_bridge.stages.core import Core
+from torch_bridge.stages import Core, Method, resolve
 from torch_bridge.state.convert import as_tensor
 from torch_bridge.xla.mode import program_mode
 

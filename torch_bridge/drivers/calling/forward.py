@@ -9,10 +9,7 @@ from torch_bridge.capture.trace import Trace
 from torch_bridge.ir.graph import inputs_of
 from torch_bridge.signature.arguments import Donated
 from torch_bridge.signature.template import TENSOR
-from torch_bridge.stages.binding import bind
-from torch_bridge.stages.call import Call
-from torch_bridge.stages.execution import execute
-from torch_bridge.stages.program import Donation, Program
+from torch_bridge.stages import Call, Donation, Program, execute
 from torch_bridge.state.store import BUFFERS, PARAMS
 from torch_bridge.xla.status import Status
 
@@ -69,5 +66,4 @@ class Forward:
         if given_up:  # A tensor stays the user's, and a run that may be repeated needs its inputs.
             tensors, repeats = call.arguments.tensors, bool(self.trace.guesses)
             given_up = {n for n in given_up if isinstance(tensors[n], jax.Array) and not repeats}
-        arrays = bind(call, program, {}, given_up)
-        return execute(call, program, arrays, self.trace.writes, lambda slot: write_back)
+        return execute(call, program, {}, given_up, self.trace.writes, lambda slot: write_back)

@@ -13,8 +13,8 @@ from torch_bridge.compat import torch_private
 from torch_bridge.drivers.calling.variant import CallVariant
 from torch_bridge.signature.objects import public_attributes
 from torch_bridge.signature.template import TENSOR, Builder
-from torch_bridge.stages.call import Call
-from torch_bridge.stages.modes import modes
+from torch_bridge.stages import Call
+from torch_bridge.stages.key import modes
 from torch_bridge.state.convert import host_view, to_torch
 from torch_bridge.xla.mode import program_mode
 

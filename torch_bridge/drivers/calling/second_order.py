@@ -13,8 +13,8 @@ from torch_bridge.capture.trace import Trace, is_capturing
 from torch_bridge.errors import BridgeError
 from torch_bridge.ir.graph import is_random
 from torch_bridge.signature.template import KNOWN, Flattener, leaves
-from torch_bridge.stages.call import Call, resolve
-from torch_bridge.stages.modes import modes
+from torch_bridge.stages import Call, resolve
+from torch_bridge.stages.key import modes
 from torch_bridge.stages.scan import Scan
 
 _functions: weakref.WeakKeyDictionary[Scan, Callable[..., Any]] = weakref.WeakKeyDictionary()

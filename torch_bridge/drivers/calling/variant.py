@@ -7,11 +7,7 @@ import torch
 
 from torch_bridge.drivers.calling import autograd
 from torch_bridge.drivers.calling.forward import Forward
-from torch_bridge.stages import delivery
-from torch_bridge.stages.call import Call
-from torch_bridge.stages.program import Program
-from torch_bridge.stages.tracing import trace
-from torch_bridge.stages.variants import Variant
+from torch_bridge.stages import Call, Program, Variant, delivery, trace
 
 
 class CallVariant(Variant):

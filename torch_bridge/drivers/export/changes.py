@@ -12,7 +12,7 @@ from torch_bridge.signature import objects
 from torch_bridge.signature.effects import ATTRIBUTE, ENTRY, Effect
 from torch_bridge.signature.objects import MISSING, Value
 from torch_bridge.signature.template import TENSOR, TUPLE
-from torch_bridge.stages.call import Call
+from torch_bridge.stages import Call
 from torch_bridge.state.store import BUFFERS, PARAMS
 
 _OPERATORS = torch_private.Operator, torch_private.Packet  # They fill caches on first use.

@@ -23,20 +23,12 @@ from torch_bridge.drivers.export.structure import Node
 from torch_bridge.drivers.export.symbols import Symbols
 from torch_bridge.errors import BridgeError, BridgeIndexError
 from torch_bridge.ir.dtypes import exact_dtype
-from torch_bridge.ir.graph import (
-    SYMBOLIC,
-    Spec,
-    extract,
-    has_condition,
-    outputs_of,
-)
+from torch_bridge.ir.graph import SYMBOLIC, Spec, extract, has_condition, outputs_of
 from torch_bridge.signature.template import Builder
-from torch_bridge.stages.call import Call
+from torch_bridge.stages import Call, Computation, Donation, Program, trace
 from torch_bridge.stages.compiler import refuse_host_operators
-from torch_bridge.stages.modes import matmul_precision
+from torch_bridge.stages.key import matmul_precision
 from torch_bridge.stages.overlap import OverlapCheck
-from torch_bridge.stages.program import Computation, Donation, Program
-from torch_bridge.stages.tracing import trace
 from torch_bridge.targets import PORTABLE
 from torch_bridge.xla.stats import log
 from torch_bridge.xla.status import Condition, Status

@@ -23,21 +23,16 @@ from torch_bridge.drivers.export.weights import Weights
 from torch_bridge.errors import BridgeError
 from torch_bridge.ir.dtypes import exact_dtype
 from torch_bridge.signature.arguments import Arguments
-from torch_bridge.stages.call import Call
-from torch_bridge.stages.core import Core
+from torch_bridge.stages import Call, Core
 from torch_bridge.targets import TARGETS
 
 PLATFORMS = tuple(TARGETS)
 
 
 def export(
-    core: Core,
-    path: str | os.PathLike[str],
-    args: Any,
-    kwargs: Mapping[str, Any] | None,
-    platforms: Sequence[str],
-    dynamic_shapes: Any,
-) -> None:
+    core: Core, path: str | os.PathLike[str], args: Any, kwargs: Mapping[str, Any] | None,
+    platforms: Sequence[str], dynamic_shapes: Any,
+) -> None:  # fmt: skip
     """Write the model's call on arguments like these to a folder. See `JittableModule.export`."""
     folder, platforms = as_path(path), _checked_platforms(platforms)
     args, kwargs = _checked_example(args, kwargs)
@@ -111,12 +106,9 @@ def _inputs(arguments: Arguments, described: list[Any], shapes: Shapes) -> list[
 
 
 def _write(
-    folder: Path,
-    entries: dict[str, Any],
-    programs: list[ExportedProgram],
-    gaps: list[Gap],
+    folder: Path, entries: dict[str, Any], programs: list[ExportedProgram], gaps: list[Gap],
     weights: Weights,
-) -> None:
+) -> None:  # fmt: skip
     with drafting(folder) as draft:
         listed = [
             {

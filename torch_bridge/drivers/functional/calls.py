@@ -10,8 +10,7 @@ import torch
 from torch_bridge.drivers.functional import pure, state
 from torch_bridge.errors import BridgeError, BridgeWarning
 from torch_bridge.ir.dtypes import jax_dtype
-from torch_bridge.stages.call import Method
-from torch_bridge.stages.core import Core
+from torch_bridge.stages import Core, Method
 from torch_bridge.state.store import BUFFERS, PARAMS
 
 Arrays = dict[str, jax.Array]

@@ -21,11 +21,8 @@ from torch_bridge.signature import objects
 from torch_bridge.signature.arguments import Arguments
 from torch_bridge.signature.effects import ATTRIBUTE, Effect
 from torch_bridge.signature.template import TENSOR
-from torch_bridge.stages.call import Call, Method
-from torch_bridge.stages.core import Core
+from torch_bridge.stages import Call, Core, Method, Variant, trace
 from torch_bridge.stages.delivery import deliver_arrays
-from torch_bridge.stages.tracing import trace
-from torch_bridge.stages.variants import Variant, run_variant
 
 
 def make_pure_call(
@@ -44,7 +41,7 @@ def make_pure_call(
             arrays[sources[id(tensor)]] = state.to_array(array, "an entry of the state")
         dtypes = tuple((number, torch_dtype(array.dtype)) for number, array in arrays.items())
         call.key, call.loose = call.key._replace(dtypes=dtypes), range(call.given)
-        variant = run_variant(call, _PureVariant, lambda variant: variant)
+        variant = _PureVariant.serve(call, lambda variant: variant)
         variant.method = method
         for number in variant.function.sources:
             if number not in arrays:

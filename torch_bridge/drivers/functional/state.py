@@ -12,8 +12,7 @@ from torch_bridge.compat import torch_private
 from torch_bridge.errors import BridgeError
 from torch_bridge.ir.dtypes import jax_dtype
 from torch_bridge.signature.arguments import Arguments
-from torch_bridge.stages.call import Call
-from torch_bridge.stages.core import Core
+from torch_bridge.stages import Call, Core
 from torch_bridge.stages.overlap import overlap
 from torch_bridge.state.convert import host_copy
 from torch_bridge.state.store import BUFFERS, PARAMS, Store

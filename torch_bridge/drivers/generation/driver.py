@@ -90,15 +90,10 @@ class Driver(StandIn):
         return super()._prefill(input_ids, config, model_kwargs, **options)  # type: ignore[misc]
 
     def _sample(
-        self,
-        input_ids: torch.Tensor,
-        logits_processor: Any,
-        stopping_criteria: Any,
-        generation_config: Any,
-        synced_gpus: bool = False,
-        streamer: Any = None,
+        self, input_ids: torch.Tensor, logits_processor: Any, stopping_criteria: Any,
+        generation_config: Any, synced_gpus: bool = False, streamer: Any = None,
         **model_kwargs: Any,
-    ) -> Any:
+    ) -> Any:  # fmt: skip
         own = input_ids, logits_processor, stopping_criteria, generation_config
 
         def on_device(cache: Any) -> Any:
@@ -129,13 +124,9 @@ class Driver(StandIn):
         return self._search(loop, input_ids, generation_config, kwargs)
 
     def _search(
-        self,
-        loop: Callable[..., Any],
-        input_ids: torch.Tensor,
-        config: Any,
-        kwargs: dict[str, Any],
-        on_device: Callable[[FixedCache], Any] | None = None,
-    ) -> Any:
+        self, loop: Callable[..., Any], input_ids: torch.Tensor, config: Any,
+        kwargs: dict[str, Any], on_device: Callable[[FixedCache], Any] | None = None,
+    ) -> Any:  # fmt: skip
         """Take the fastest way that fits: the device's loop, else `loop` on the best cache."""
         original, embeddings = kwargs.get("cache"), kwargs.get("inputs_embeds")
         expected = config.max_length + (0 if embeddings is None else embeddings.shape[1])

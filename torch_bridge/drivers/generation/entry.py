@@ -11,7 +11,7 @@ import torch
 from torch_bridge.drivers.generation.stand_in import Run
 from torch_bridge.errors import BridgeError
 from torch_bridge.signature.template import converted
-from torch_bridge.stages.core import Core
+from torch_bridge.stages import Core
 from torch_bridge.state.convert import copy_to_torch
 from torch_bridge.xla.mode import program_mode
 

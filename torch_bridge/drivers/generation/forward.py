@@ -41,17 +41,9 @@ def _pairs(cache: Any) -> Pairs:
 
 
 def cached_forward(
-    model: Any,
-    *,
-    path: str,
-    kinds: tuple[str, ...],
-    capacity: int,
-    stored: Pairs,
-    cross: Pairs | None,
-    length: Any,
-    keep: Any,
-    inputs: dict[str, Any],
-) -> tuple[Any, Pairs, Pairs | None]:
+    model: Any, *, path: str, kinds: tuple[str, ...], capacity: int, stored: Pairs,
+    cross: Pairs | None, length: Any, keep: Any, inputs: dict[str, Any],
+) -> tuple[Any, Pairs, Pairs | None]:  # fmt: skip
     """The outputs with logits at the positions `keep`, the new cache, and a new cross cache."""
     layers = [
         DummyLayer() if kind == "none" else _Layer(pair, length, capacity, kind == "sliding")

@@ -16,13 +16,7 @@ from torch_bridge.errors import BridgeError, Untraceable
 from torch_bridge.ops.lowering import key_from_seed
 from torch_bridge.signature.arguments import Arguments
 from torch_bridge.signature.template import Builder
-from torch_bridge.stages.binding import bind
-from torch_bridge.stages.call import Call
-from torch_bridge.stages.core import Core
-from torch_bridge.stages.execution import execute
-from torch_bridge.stages.program import Computation, Donation, Program
-from torch_bridge.stages.tracing import trace
-from torch_bridge.stages.variants import Variant, run_variant
+from torch_bridge.stages import Call, Computation, Core, Donation, Program, Variant, execute, trace
 from torch_bridge.state.placement import Placement
 from torch_bridge.xla.status import Condition, Status
 
@@ -101,7 +95,7 @@ class Loop:
             self._call = call = Call(core, cached_forward, Arguments((), arguments))
             call.loose = ()
             try:
-                self._step: _Step = run_variant(call, _Step, lambda step: step)
+                self._step: _Step = _Step.serve(call, lambda step: step)
             except Untraceable:
                 raise Unfit from None
         sources = {id(array): number for number, array in enumerate(call.arguments.tensors)}
@@ -115,8 +109,7 @@ class Loop:
         with call.core.locked():
             program = self.program(choice, state, settings)
             state = jax.tree.map(lambda x, to: lend(x, to.sharding), state, program.inputs[State])
-            arrays = bind(call, program, {State: state, Settings: settings})
-            state, tokens, count = execute(call, program, arrays)
+            state, tokens, count = execute(call, program, {State: state, Settings: settings})
             return state, np.array(tokens)[: int(count)].T
 
     def program(self, choice: Choice, state: State, settings: Settings) -> Program:

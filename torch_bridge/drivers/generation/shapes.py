@@ -10,6 +10,7 @@ from torch_bridge.drivers.buckets.sizes import bucket, padded
 SHORTEST_PROMPT = 32
 SMALLEST_CACHE = 128
 _SHORT_DECODER_PROMPT = 8  # A start token and a few task tokens: the same from call to call.
+_STRETCHING_ROPES = ("dynamic", "linear", "yarn")
 
 
 class Names(NamedTuple):
@@ -42,11 +43,7 @@ class Shapes:
         self._encodes_text = self.has_encoder and model.main_input_name == "input_ids"
         config = model.config.get_text_config(decoder=True)
         rope = getattr(config, "rope_parameters", None) or {}
-        stretches = isinstance(rope, dict) and rope.get("rope_type") in (
-            "dynamic",
-            "linear",
-            "yarn",
-        )
+        stretches = isinstance(rope, dict) and rope.get("rope_type") in _STRETCHING_ROPES
         limits = (
             getattr(config, n, None) for n in ("max_target_positions", "max_position_embeddings")
         )

@@ -18,8 +18,7 @@ from torch_bridge.drivers.calling.calls import make_call, prepare
 from torch_bridge.drivers.calling.variant import CallVariant
 from torch_bridge.errors import BridgeError, BridgeWarning
 from torch_bridge.ir.graph import outputs_of
-from torch_bridge.stages.call import Call
-from torch_bridge.stages.core import Core
+from torch_bridge.stages import Call, Core
 from torch_bridge.stages.delivery import deliver
 
 

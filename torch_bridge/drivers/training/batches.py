@@ -8,7 +8,7 @@ import numpy as np
 
 from torch_bridge.errors import BridgeError
 from torch_bridge.signature.arguments import Arguments
-from torch_bridge.stages.call import Call
+from torch_bridge.stages import Call
 from torch_bridge.state import watch
 from torch_bridge.state.convert import as_tensor
 from torch_bridge.state.placement import Placement

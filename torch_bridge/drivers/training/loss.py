@@ -10,8 +10,7 @@ from torch_bridge.capture.trace import Trace
 from torch_bridge.errors import BridgeError
 from torch_bridge.ir.graph import outputs_of
 from torch_bridge.signature.template import TENSOR, Builder
-from torch_bridge.stages.call import Call
-from torch_bridge.stages.tracing import trace
+from torch_bridge.stages import Call, trace
 
 
 def trace_loss(call: Call, split: Collection[int], parts: int, autocast: bool) -> Trace:

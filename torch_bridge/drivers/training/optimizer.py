@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from torch_bridge.errors import BridgeError, missing_extra
-from torch_bridge.stages.core import Core
+from torch_bridge.stages import Core
 from torch_bridge.xla.executable import Lowered
 
 Structs = Mapping[str, jax.ShapeDtypeStruct]

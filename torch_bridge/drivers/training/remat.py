@@ -8,8 +8,7 @@ from typing import Any
 from torch import fx, nn
 
 from torch_bridge.errors import BridgeError
-from torch_bridge.ir.graph import Spec, add_node, ancestors, outputs_of, pruned
-from torch_bridge.ops.barrier import barrier
+from torch_bridge.ir.graph import Spec, add_node, ancestors, barrier, outputs_of, pruned
 from torch_bridge.passes.partition import fed_by
 
 
@@ -74,12 +73,9 @@ def rematerialize(forward: int, loss: int, chosen: Collection[str], graph: fx.Gr
 
 
 def _recompute(
-    graph: fx.Graph,
-    members: list[fx.Node],
-    early: set[fx.Node],
-    late: set[fx.Node],
+    graph: fx.Graph, members: list[fx.Node], early: set[fx.Node], late: set[fx.Node],
     gradients: set[fx.Node],
-) -> None:
+) -> None:  # fmt: skip
     inside = set(members)
     dropped = {
         node

@@ -10,7 +10,7 @@ from torch_bridge.state.store import BUFFERS, PARAMS, Store
 
 def trained(store: Store) -> dict[str, Slot]:
     """The parameters that require a gradient."""
-    slots = _once(store.slots(PARAMS))
+    slots = store.slots(PARAMS, once=True)
     trainable = {name: slot for name, slot in slots.items() if slot.tensor.requires_grad}
     if not trainable:
         raise BridgeError("no parameter of the model requires a gradient, so none can be trained")
@@ -19,8 +19,9 @@ def trained(store: Store) -> dict[str, Slot]:
 
 def saved(store: Store) -> dict[str, Slot]:
     """All parameters and buffers, under their names in a checkpoint."""
-    kinds = PARAMS, BUFFERS
-    return _once({f"{k}[{name!r}]": slot for k in kinds for name, slot in store.slots(k).items()})
+    params = {f"params[{name!r}]": slot for name, slot in store.slots(PARAMS, once=True).items()}
+    buffers, taken = store.slots(BUFFERS, once=True).items(), set(params.values())
+    return params | {f"buffers[{name!r}]": slot for name, slot in buffers if slot not in taken}
 
 
 def structs(slots: dict[str, Slot]) -> dict[str, jax.ShapeDtypeStruct]:
@@ -29,9 +30,3 @@ def structs(slots: dict[str, Slot]) -> dict[str, jax.ShapeDtypeStruct]:
         name: jax.ShapeDtypeStruct(s.tensor.shape, exact_dtype(s.tensor.dtype), sharding=s.sharding)
         for name, s in slots.items()
     }
-
-
-def _once(slots: dict[str, Slot]) -> dict[str, Slot]:
-    """Each slot under its first name, even if parameters are not deduplicated."""
-    first = {slot: name for name, slot in reversed(slots.items())}
-    return {name: slot for name, slot in slots.items() if first[slot] == name}

@@ -16,8 +16,7 @@ from torch_bridge.drivers.training.update import Settings
 from torch_bridge.drivers.training.variant import StepVariant
 from torch_bridge.errors import BridgeError
 from torch_bridge.signature.arguments import Arguments
-from torch_bridge.stages.call import Call
-from torch_bridge.stages.core import Core
+from torch_bridge.stages import Call, Core
 from torch_bridge.stages.variants import Variants
 from torch_bridge.xla.executable import interrupts_deferred
 

@@ -17,7 +17,7 @@ from torch_bridge.drivers.training.optimizer import Optimizer
 from torch_bridge.drivers.training.remat import rematerialize
 from torch_bridge.ir.graph import outputs_of
 from torch_bridge.passes.partition import joint_graph
-from torch_bridge.stages.call import Call
+from torch_bridge.stages import Call
 from torch_bridge.xla.status import Status
 
 OPTIMIZER = "optimizer"  # The source of its state.

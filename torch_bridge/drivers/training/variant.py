@@ -12,12 +12,7 @@ from torch_bridge.drivers.training.loss import trace_loss
 from torch_bridge.drivers.training.optimizer import Optimizer
 from torch_bridge.drivers.training.update import OPTIMIZER, Settings, Update
 from torch_bridge.errors import BridgeError
-from torch_bridge.stages import delivery
-from torch_bridge.stages.binding import bind
-from torch_bridge.stages.call import Call
-from torch_bridge.stages.execution import execute
-from torch_bridge.stages.program import Donation, Program
-from torch_bridge.stages.variants import Variant
+from torch_bridge.stages import Call, Donation, Program, Variant, delivery, execute
 from torch_bridge.state.convert import to_torch
 
 
@@ -74,9 +69,9 @@ class StepVariant(Variant):
             if ok:
                 count_step()
 
-        arrays = bind(call, program, {OPTIMIZER: optimizer.arrays(params)})
+        own = {OPTIMIZER: optimizer.arrays(params)}
         # The user reads a tensor that is neither a parameter nor a buffer directly.
-        outputs = execute(call, program, arrays, self._writes, lambda slot: not slot.name, adopt)
+        outputs = execute(call, program, own, (), self._writes, lambda slot: not slot.name, adopt)
         if call.arguments.from_jax:
             return delivery.deliver_arrays(call, trace, outputs)
         tensors = [to_torch(outputs[result.position], result.device) for result in trace.results]

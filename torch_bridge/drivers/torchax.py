@@ -1,34 +1,104 @@
-"""Calls with the state as arguments. torchax shares arrays freely, so none is ours to donate."""
+"""Calls among torchax's tensors and modes. It does not import torchax."""
 
+import contextlib
 import sys
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 import torch
-from torch import nn
+from torch import nn, overrides
 
 from torch_bridge.capture.trace import draw_seed
 from torch_bridge.compat import torch_private
 from torch_bridge.drivers.calling.calls import make_call
 from torch_bridge.drivers.functional import pure
-from torch_bridge.drivers.torchax.tensors import (
-    JaxMeansHere,
-    as_array,
-    is_torchax,
-    narrowed,
-    overwrite,
-    suspended,
-)
 from torch_bridge.errors import BridgeError, BridgeWarning
 from torch_bridge.ops.lowering import key_from_seed
 from torch_bridge.signature.template import Builder, Flattener
-from torch_bridge.stages.call import Method, resolve
-from torch_bridge.stages.core import Core
+from torch_bridge.stages import Core, Method, resolve
+from torch_bridge.state.convert import host_copy
 from torch_bridge.state.store import BUFFERS, PARAMS
 from torch_bridge.xla.mode import is_outside_jax
+
+
+def _is_torchax(value: Any) -> bool:
+    return type(value).__module__.startswith("torchax.")
+
+
+def is_involved(nest: Any) -> bool:
+    """Whether torchax is enabled, or a nest of arguments holds one of its tensors."""
+    if "torchax" not in sys.modules:
+        return False
+    if any(map(_is_torchax, torch_private.dispatch_modes())):
+        return True
+    flat = Flattener()
+    flat.describe(nest)
+    return any(map(_is_torchax, flat.tensors))
+
+
+def _names_jax(device: Any) -> bool:
+    return isinstance(device, (str, torch.device)) and str(device).partition(":")[0] == "jax"
+
+
+@contextlib.contextmanager
+def suspended() -> Iterator[None]:
+    """Takes torchax's modes off PyTorch's two stacks, and leaves any others in their order."""
+    with contextlib.ExitStack() as undo:
+        api = torch_private
+        for push, pop, modes in (
+            (api.push_function_mode, api.pop_function_mode, api.function_modes()),
+            (api.push_dispatch_mode, api.pop_dispatch_mode, api.dispatch_modes()),
+        ):
+            for _ in modes:
+                undo.callback(push, pop())
+            for mode in modes:
+                if not (_is_torchax(mode) or _names_jax(getattr(mode, "device", None))):
+                    push(mode)
+                    undo.callback(pop)
+        yield
+
+
+class _JaxMeansHere(overrides.TorchFunctionMode):
+    """Capture shows the model CPU tensors, so `device="jax"` in its code has to mean the CPU."""
+
+    only_places = True
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = dict(kwargs or {})
+        if _names_jax(kwargs.get("device")):
+            kwargs["device"] = "cpu"
+        if func is torch.Tensor.to:
+            args = ["cpu" if _names_jax(value) else value for value in args]
+        return func(*args, **kwargs)
+
+
+def as_array(value: Any) -> Any:
+    """The array of any tensor."""
+    if _is_torchax(value):
+        return value.jax()
+    return host_copy(value) if isinstance(value, torch.Tensor) else value
+
+
+def _narrowed(array: Any) -> Any:
+    """The array in a dtype that torchax can compute on: 32 bits wide, unless x64 is on."""
+    dtype = jax.dtypes.canonicalize_dtype(array.dtype)
+    if dtype == array.dtype:
+        return array
+    with jax.enable_x64():
+        return array.astype(dtype)
+
+
+def _overwrite(tensor: Any, array: Any) -> None:
+    if hasattr(tensor, "apply_jax_"):
+        tensor.apply_jax_(lambda _: array)
+    else:  # A view of another tensor.
+        tensor.update(array)
+
+
+# State as arguments. torchax's arrays are shared freely, so none of them is ours to keep or donate.
 
 
 class _Place(NamedTuple):
@@ -58,7 +128,7 @@ def _places(model: nn.Module) -> list[_Place]:
 
 def is_moved(model: nn.Module) -> bool:
     """Whether this is a module that has been moved with `.to("jax")`."""
-    return "torchax" in sys.modules and any(is_torchax(place.tensor) for place in _places(model))
+    return "torchax" in sys.modules and any(_is_torchax(place.tensor) for place in _places(model))
 
 
 def _on_state(model: nn.Module, /, *args: Any, _call: Any, **kwargs: Any) -> Any:
@@ -75,9 +145,9 @@ def _on_state(model: nn.Module, /, *args: Any, _call: Any, **kwargs: Any) -> Any
         for place in places:
             if place.name in given:
                 place.holder[place.key] = widened.get(place.name, given[place.name])
-            elif is_torchax(place.tensor):
+            elif _is_torchax(place.tensor):
                 raise BridgeError(f"params and buffers have no entry for {place.name!r}")
-        with JaxMeansHere():
+        with _JaxMeansHere():
             result = resolve(model, method)(*args, **kwargs)
         for name, holder, key, _ in places:
             if name in state and holder.get(key) is not state[name]:
@@ -96,7 +166,7 @@ def call_among_torchax(
     """A call among torchax's tensors. Those in `state` get their new values if `keep`."""
     flat, state = Flattener(), dict(state or {})
     template = flat.describe((args, kwargs, state))
-    env = next((tensor._env for tensor in flat.tensors if is_torchax(tensor)), None)
+    env = next((tensor._env for tensor in flat.tensors if _is_torchax(tensor)), None)
     with suspended():
         if env is None and all(isinstance(tensor, torch.Tensor) for tensor in flat.tensors):
             if state:
@@ -109,11 +179,11 @@ def call_among_torchax(
         result = _run(core, args, kwargs, inputs)
         for name, array in arrays.items() if keep else ():
             escapes = _is_traced(array) and not _is_traced(sent[name])
-            if array is not sent[name] and is_torchax(state[name]) and not escapes:
-                overwrite(state[name], narrowed(array))
+            if array is not sent[name] and _is_torchax(state[name]) and not escapes:
+                _overwrite(state[name], _narrowed(array))
         flat = Flattener(arrays=jax.Array)
         template = flat.describe(result)
-        results = list(map(narrowed, flat.tensors))
+        results = list(map(_narrowed, flat.tensors))
         if env is not None:
             results = env.j2t_iso(results)
         return Builder(results, flat.code, originals=flat.objects).build(template)
@@ -187,7 +257,7 @@ class Entries:
 
         state = {**self.current(PARAMS), **self.state[BUFFERS]}
         for name, _, _, tensor in self._followed:
-            if state.get(name) is tensor and not is_torchax(tensor):
+            if state.get(name) is tensor and not _is_torchax(tensor):
                 del state[name]  # The core follows the module's ordinary tensors itself.
         if state:
             args = tuple(argument(*pair) for pair in enumerate(args, 2))

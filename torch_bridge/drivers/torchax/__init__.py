@@ -1,1 +1,0 @@
-"""Calls among torchax's tensors. Nothing here imports torchax."""
