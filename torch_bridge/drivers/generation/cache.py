@@ -56,7 +56,7 @@ class FixedCache(caches.Cache):
     def __init__(self, run: Run, path: str, original: Any, expected: int) -> None:
         self._run, self._path, self._original, self._expected = run, path, original, expected
         model = run.core.model.get_submodule(path)
-        self.shapes, self.is_training = Shapes(model), model.training
+        self.shapes = Shapes(model)
         own, cross = _halves(original)
         self._layers = own.layers or caches.DynamicCache(config=model.config).layers
         self._kinds = tuple(_KINDS[type(layer)] for layer in self._layers)

@@ -65,7 +65,7 @@ def decode(model: Any, cache: FixedCache, request: Request) -> Any:
 
     loop = make_loop()
     cache.prefilled = None  # From here on, this loop does not give up.
-    choice, state, settings = _start(request, cache, outputs.logits)
+    choice, state, settings = _start(request, cache, outputs.logits, loop.random)
     on_device = (hf.MaxLengthCriteria, hf.EosTokenCriteria)
     on_host = hf.StoppingCriteriaList(c for c in request.criteria if type(c) not in on_device)
     wanted = {"scores": config.output_scores, "logits": config.output_logits}
@@ -117,7 +117,9 @@ def decode(model: Any, cache: FixedCache, request: Request) -> Any:
     return kind(sequences=sequences, cache=cache, **records)
 
 
-def _start(request: Request, cache: FixedCache, logits: Any) -> tuple[Choice, State, Settings]:
+def _start(
+    request: Request, cache: FixedCache, logits: Any, random: bool
+) -> tuple[Choice, State, Settings]:
     config, prompt = request.config, request.input_ids.cpu().long()
     batch, vocabulary = len(prompt), logits.shape[-1]
     functions, values = scores.translate(request.processors, vocabulary)
@@ -140,7 +142,6 @@ def _start(request: Request, cache: FixedCache, logits: Any) -> tuple[Choice, St
         logits=host_view(logits).copy(),
         scores=np.zeros((batch, vocabulary), np.float32),
     )
-    draws = config.do_sample or cache.is_training
-    seed = draw_seed() if draws else np.zeros(2, np.uint32)
+    seed = draw_seed() if config.do_sample or random else np.zeros(2, np.uint32)
     settings = Settings(None, None, seed, ends, np.int64(pad), np.bool_(pads), values)
     return Choice(functions, bool(config.do_sample)), state, settings

@@ -98,6 +98,7 @@ class Loop:
                 self._step: _Step = _Step.serve(call, lambda step: step)
             except Untraceable:
                 raise Unfit from None
+        self.random = self._step.computation.random
         sources = {id(array): number for number, array in enumerate(call.arguments.tensors)}
         token, mask, positions = (sources.get(id(arguments["inputs"].get(name))) for name in names)
         stored = tuple(sources[id(array)] for pair in arguments["stored"] for array in pair)
@@ -183,7 +184,7 @@ def _forward(
         given[places.mask] = jnp.where(generated, 1, given[places.mask])
     outputs = computation(given, key, status)
     results = [outputs[result.position] for result in trace.results]
-    (_, fields), stored, _ = Builder(results, trace.code).build(trace.template)
+    (_, fields), stored, _ = Builder(results, trace.code, lambda _: None).build(trace.template)
     return state._replace(
         stored=[array for pair in stored for array in pair],
         cached=state.cached + 1,
