@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch_bridge.errors import BridgeError
@@ -20,7 +20,7 @@ _CHOICES = {
 def _several(value: Any) -> tuple[Any, ...]:
     if value is None:
         return ()
-    return (value,) if isinstance(value, (int, str)) else tuple(value)
+    return tuple(value) if isinstance(value, Iterable) and type(value) is not str else (value,)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -131,7 +131,7 @@ class Exporter:
                     assumed.append(guard)
                     continue
                 ways = ["fewer dynamic axes"] * bool(symbols.point)
-                ways += ["fewer platforms"] * (list(self._platforms) != ["cpu"])
+                ways += ["fewer platforms"] * (len(self._platforms) > 1)
                 advice = f". It may work with {' or '.join(ways)}" if ways else ""
                 raise BridgeError(f"JAX cannot export this call: {error}{advice}") from error
 
