@@ -178,6 +178,26 @@ def test_copies_are_independent(clone):
     same_state(fast, reference)
 
 
+# The options of a wrapper, as the release de5771a pickled them.
+OLD_OPTIONS = (
+    b"ccopy_reg\n_reconstructor\n(ctorch_bridge.options\nOptions\nc__builtin__\nobject\nNtR(d"
+    b"Vextra_jit_args\n(dsVdedup_parameters\nI01\nsVdevice\nVcpu\nsVmesh\nNsVsharding\nNs"
+    b"Vwrite_back\nI01\nsVchecks\nI00\nsVstrict\nI00\nsVmax_variants\nI5\nsVbuckets\nNs"
+    b"Vkernels\nVauto\nsVprecision\nNsVcache_dir\nNsb"
+)
+
+
+@pytest.mark.parametrize("home", [b"module", b"interop"])
+def test_a_wrapper_that_the_first_release_pickled_works(home):
+    model = mlp()
+    wrapper = b"\x80\x02ctorch_bridge.%s\nJittableModule\n)\x81" % home
+    state = b"(" + pickle.dumps(model, 2)[2:-1] + OLD_OPTIONS + b"]t"
+    fast = pickle.loads(wrapper + state + b"b.")
+    agree(fast, model, torch.randn(2, 4))
+    agree(copy.deepcopy(fast), model, torch.randn(2, 4))
+    assert fast._core.options.max_variants == 5
+
+
 def test_threads_lose_no_update_and_may_use_the_original_meanwhile():
     def forward(self, x):
         self.count.add_(1)
