@@ -61,16 +61,19 @@ class Binding:
         self._scan, self._strays = call.scan, call.strays
         self.arrays: list[Any] = []
         self.open: list[tuple[int, Any, Any]] = []  # The position, source and layout of the rest.
-        watched: list[torch.Tensor] = []
+        store, watched = call.core.store, []
         for position, source in enumerate(program.sources):
-            if isinstance(source, Derived):
-                self.arrays.append(_derive(call.core.store, program, source, call.tensor))
-                watched += map(call.tensor, source.sources)
-            elif call.is_state(source):
-                slot = call.slot(source)
-                self.arrays.append(slot.owned() if source in program.donated else slot.readable())
+            if call.is_state(source):
+                slot = store.slot(call.tensor(source))
+                if source in program.donated:  # Then this binding serves one run only.
+                    self.arrays.append(slot.owned())
+                    continue
+                self.arrays.append(slot.readable())
                 if not slot.is_shared(self.arrays[-1]):
                     watched.append(slot.tensor)
+            elif isinstance(source, Derived):
+                self.arrays.append(_derive(store, program, source, call.tensor))
+                watched += map(call.tensor, source.sources)
             else:
                 self.arrays.append(None)
                 layout = getattr(program.inputs[source], "sharding", None)

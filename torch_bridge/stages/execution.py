@@ -13,6 +13,8 @@ from torch_bridge.stages.program import Program
 from torch_bridge.state.convert import copy_to_torch, to_torch
 from torch_bridge.state.slot import Slot
 
+_Written = Sequence[tuple[Write, torch.Tensor, Slot]]
+
 
 def execute(
     call: Call,
@@ -29,41 +31,37 @@ def execute(
     the state for which `at_once` says so. `also(outputs, ok)` adopts a driver's own state, with no
     interrupt in between.
     """
-    executable = call.core.compiler.executable(program)
+    executable, store = call.core.compiler.executable(program), call.core.store
     arrays = bind(call, program, extra, given_up)
     if not program.replaced:
         return executable.run(arrays)
     if any(map(call.is_state, program.replaced)):
-        call.core.store.bound.clear()
+        store.bound.clear()
 
     def adopt(state: list[Any], outputs: list[Any], ok: bool) -> None:
-        changed = {write.source for write in writes if ok or write.patches}
+        changed = {write.source: write for write in writes if ok or write.patches}
+        written = []
         for (source, donation), array in zip(program.replaced.items(), state):
             outputs[donation.position] = array  # type: ignore[index]
-            if source not in changed and _has_slot(call, source):
-                call.slot(source).rebind(array)
-        ours = [w for w in writes if w.source in changed and _has_slot(call, w.source)]
+            if type(source) is int and isinstance(tensor := call.tensor(source), torch.Tensor):
+                if source in changed:
+                    written.append((changed[source], tensor, store.slot(tensor)))
+                else:
+                    store.slot(tensor).rebind(array)
         if ok:
-            _commit(call, ours, outputs, at_once)
+            _commit(call, written, outputs, at_once)
         else:
-            _roll_back(call, ours, outputs)
+            _roll_back(call, written, outputs)
         also(outputs, ok)
 
     return executable.run(arrays, adopt)
 
 
-def _has_slot(call: Call, source: Any) -> bool:
-    return type(source) is int and isinstance(call.tensor(source), torch.Tensor)
-
-
-def _commit(
-    call: Call, writes: Sequence[Write], outputs: Sequence[Any], at_once: Callable[[Slot], bool]
-) -> None:
+def _commit(call: Call, written: _Written, outputs: Sequence[Any], at_once: Any) -> None:
     copied = []
-    for write in writes:
-        tensor, array = call.tensor(write.source), outputs[write.position]
-        slot = call.core.store.slot(tensor)
-        if tensor.is_meta or not (write.source < call.given or at_once(slot)):
+    for write, tensor, slot in written:
+        array = outputs[write.position]
+        if not (write.source < call.given or at_once(slot)) or tensor.is_meta:
             slot.advance(array)
             continue
         if write.patches and not slot.ahead:
@@ -75,10 +73,9 @@ def _commit(
         slot.settle(array)
 
 
-def _roll_back(call: Call, writes: Sequence[Write], outputs: Sequence[Any]) -> None:
+def _roll_back(call: Call, written: _Written, outputs: Sequence[Any]) -> None:
     """For the inputs that were patched in place. The program has returned the others unchanged."""
-    for write in writes:
-        before, slot = call.tensor(write.source), call.slot(write.source)
+    for write, before, slot in written:
         if slot.ahead:
             before = torch.empty_like(before, device="cpu")
             before.copy_(copy_to_torch(outputs[write.position]))

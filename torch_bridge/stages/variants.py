@@ -42,7 +42,8 @@ class Variant:
 
     def fits(self, call: Call) -> bool:
         """Whether it can serve a call with its key, as far as is known before running it."""
-        return self.strays.unchanged() and all(n in call.loose for n in self.trace.retyped)
+        retyped = self.trace.retyped
+        return self.strays.unchanged() and (not retyped or all(n in call.loose for n in retyped))
 
     def is_ruled_out_by(self, miss: WrongGuess) -> bool:
         """Whether another variant's failed run shows that this one would fail too."""
@@ -79,6 +80,7 @@ class Variants(Generic[V]):
         self._families: collections.OrderedDict[Key, _Family] = collections.OrderedDict()
         self._traces: collections.Counter[Any] = collections.Counter()
         self._last_key: dict[Any, Key] = {}
+        self._latest: _Family | None = None
 
     def run(self, call: Call, use: Callable[[V], Any]) -> Any:
         """`use(variant)`, for the first variant with which that does not raise `WrongGuess`."""
@@ -87,7 +89,7 @@ class Variants(Generic[V]):
             raise Untraceable(family.refusal)
         misses: list[WrongGuess] = []
         for variant in family.variants:
-            if variant.fits(call) and not any(map(variant.is_ruled_out_by, misses)):
+            if variant.fits(call) and not (misses and any(map(variant.is_ruled_out_by, misses))):
                 try:
                     return self._attempt(call, family, variant, use)
                 except WrongGuess as miss:
@@ -112,8 +114,9 @@ class Variants(Generic[V]):
             if len(self._families) > MOST_KEYS:
                 self._families.popitem(last=False)
                 call.core.store.bound.clear()
-        else:
+        elif family is not self._latest:  # Hashing and comparing a key takes microseconds.
             self._families.move_to_end(call.key)
+        self._latest = family
         if family.needs_layouts and (layouts := _layouts(call)):
             call.key = call.key._replace(layouts=layouts)
             return self._family(call)

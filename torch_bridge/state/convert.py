@@ -51,7 +51,7 @@ def host_copy(tensor: torch.Tensor) -> np.ndarray:
 def to_torch(array: Any, device: torch.device = CPU) -> torch.Tensor:
     """A tensor in the memory of an array that nobody else will use, where both share a device."""
     home = _home(array.sharding)
-    if home in ("cpu", device.type) and 0 not in array.shape:
+    if (home == "cpu" or home == device.type) and 0 not in array.shape:
         array.block_until_ready()
         tensor = torch_private.from_dlpack(jax_private.to_dlpack(array))
         return tensor if home == "cpu" and device == CPU else tensor.to(device)

@@ -60,10 +60,8 @@ class Executable:
         state, outputs, status = self.compiled(*arrays)
         if status is not None:
             return state, outputs, failure(self.conditions, status)
-        if state:
-            jax.block_until_ready(state[0])
-        elif outputs:
-            outputs[0].block_until_ready()
+        if arrays := state or outputs:  # The first is an array. A driver's trees come after it.
+            arrays[0].block_until_ready()
         return state, outputs, None
 
 

@@ -1,5 +1,6 @@
 """The wrapper's calls: through a program if one can stand for them, else in eager PyTorch."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -46,7 +47,7 @@ def make_call(core: Core, method: Method, args: tuple[Any, ...], kwargs: dict[st
                 )
             with program_mode():
                 call = Call(core, method, arguments)
-                return CallVariant.serve(call, lambda variant: _run(call, variant))
+                return CallVariant.serve(call, functools.partial(_run, call))
         except (Untraceable, ModelError) as error:
             if arguments is not None and arguments.traced:
                 raise

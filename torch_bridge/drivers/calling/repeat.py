@@ -22,7 +22,7 @@ from torch_bridge.xla.mode import program_mode
 def is_repeatable(call: Call, variant: CallVariant) -> bool:
     """Whether a call that just ran took distinct tensors, and did nothing but make new ones."""
     arguments, trace = call.arguments, variant.trace
-    if trace.backward or trace.writes or trace.effects or trace.strays:
+    if arguments.from_jax or trace.backward or trace.writes or trace.effects or trace.strays:
         return False
     values, program = (*arguments.args, *arguments.kwargs.values()), variant.plain(call)
     executable = call.core.compiler.executable(program)
