@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from helpers import as_torch, same
+from helpers import Lambda, as_torch, same
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from language_models import VOCABULARY, causal, prompts, t5, whisper
@@ -355,3 +355,22 @@ def test_a_hook_that_keeps_state_runs_once_for_each_token():
     ours = seen.copy()
     seen.clear()
     same((tokens, ours), (model.generate(**prompt, max_new_tokens=3), seen), atol=1e-4)
+
+
+@pytest.mark.parametrize(("build", "count"), [(causal, 2), (t5, 3)])
+def test_lower_generate_gives_the_programs_that_generate_then_runs(build, count):
+    model, ids = build(), torch.randint(3, 20, (2, 5))
+    fast = JittableModule(model)
+    programs = fast.lower_generate(ids, max_new_tokens=4)
+    assert len(programs) == count and "stablehlo.while" in programs[-1].as_text()
+    assert (fast.stats.traces, fast.stats.compiles) == (count, 0)
+    same(fast.generate(ids, max_new_tokens=4), model.generate(ids, max_new_tokens=4))
+    assert (fast.stats.traces, fast.stats.compiles) == (count, count)
+
+
+def test_lower_generate_refuses_what_decodes_in_python():
+    with pytest.raises(BridgeError, match="only greedy search and sampling"):
+        JittableModule(causal()).lower_generate(torch.tensor([[3]]), num_beams=2, max_new_tokens=2)
+    own = Lambda(lambda m, x: x, generate=lambda x: x)
+    with pytest.raises(BridgeError, match="for transformers' models"):
+        JittableModule(own).lower_generate(torch.ones(1))

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import torch
 from jax.custom_derivatives import SymbolicZero
-from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 from torch import fx
 
 from torch_bridge.capture.backward import COTANGENT
@@ -67,10 +67,10 @@ class Differentiable:
         arrays = {n: _vary(x, axes) if _is_inexact(x) else x for n, x in arrays.items()}
         outputs, status = _with_automatic_axes(self._function, arrays, key)
         if self._status.conditions:
-            if isinstance(self._target.mesh, AbstractMesh):
+            if self._compiler.placement.is_absent and isinstance(status, jax.core.Tracer):
                 raise BridgeError(
-                    "the model's checks call back to Python, which JAX cannot lower for an "
-                    "AbstractMesh. Pass checks=False"
+                    "the model's checks call back to Python, which JAX cannot lower for an absent "
+                    "device. Pass checks=False"
                 )
             raise_failure(self._status.conditions, status)
         return dict(zip(_positions(self._trace), outputs))
