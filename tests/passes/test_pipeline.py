@@ -99,6 +99,13 @@ def test_passes_enter_branches_and_loops(body, tmp_path):
     assert "    %barrier" in max((tmp_path / "graph0").iterdir()).read_text()
 
 
+def test_equal_work_on_weights_becomes_one_input():
+    module = Lambda(lambda m, x: x * m.w.exp() + m.w.exp(), w=nn.Parameter(torch.randn(3)))
+    fast, x = JittableModule(module, skip_passes="simplify"), torch.randn(3)
+    agree(fast, module, x)
+    assert len(fast.lower(x).in_avals[0]) == 2
+
+
 def replace_pass(monkeypatch, change):
     def run(graph, weights):
         change(graph, {node.target: node for node in graph.nodes})

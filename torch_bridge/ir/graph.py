@@ -172,10 +172,12 @@ def extract(
     needed = ancestors([*outputs, *keep], cut.__contains__)
     result = fx.Graph()
     copies: dict[fx.Node, fx.Node] = {}
+    inputs: dict[Any, fx.Node] = {}  # Nodes that are cut for one source become one placeholder.
     for node in graph.nodes:
         if node in needed and (node in cut or node.op == "placeholder"):
             source = cut[node] if node in cut else node.meta["source"]
-            copies[node] = add_input(result, source, node.meta["spec"])
+            inputs[source] = inputs.get(source) or add_input(result, source, node.meta["spec"])
+            copies[node] = inputs[source]
     for node in graph.nodes:
         if node in needed and node not in copies:
             args, kwargs = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
