@@ -52,7 +52,7 @@ def compile_graph(
 
 
 class _Graph:
-    """Keeps dynamo's bookkeeping out of the engine's watch, which skips our classes."""
+    """Keeps dynamo's bookkeeping out of the core's watch, which skips our classes."""
 
     def __init__(self, module: fx.GraphModule) -> None:
         self.module = module
