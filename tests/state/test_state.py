@@ -209,6 +209,19 @@ def test_ctrl_c_during_a_donating_call_loses_nothing(write_back, monkeypatch, re
     same_state(fast, reference)
 
 
+@torch.no_grad()
+def test_an_edit_after_a_call_that_failed_before_it_ran_is_seen(monkeypatch):
+    model = Lambda(lambda m, x: x * m.count.add_(1), count=nn.Buffer(torch.zeros(())))
+    (fast, reference), x = pair(model), torch.randn(3)
+    agree(fast, reference, x)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(fast._core.placement, "lend", lambda *args: 1 / 0)
+        fast(x)
+    for module in (model, reference):
+        module.count.fill_(7)
+    agree(fast, reference, x)
+
+
 def test_merging_a_lora_adapter():
     peft = pytest.importorskip("peft")
     config = peft.LoraConfig(r=2, target_modules=["0"], init_lora_weights=False)

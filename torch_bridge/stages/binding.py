@@ -33,7 +33,9 @@ def bind(
     store, placement = call.core.store, call.core.placement
     binding = store.bound.get(program)
     if binding is None or not binding.fits(call):
-        binding = store.bound[program] = Binding(call, program)
+        binding = Binding(call, program)
+        if not any(map(call.is_state, program.donated)):  # Donated state serves one run only.
+            store.bound[program] = binding
     arrays = binding.arrays.copy()
     for position, source, sharding in binding.open:
         value = call.arguments.tensors[source] if type(source) is int else extra[source]
@@ -41,7 +43,7 @@ def bind(
             value = value.astype(exact_dtype(call.retyped[source]))
         if sharding is None:
             arrays[position] = value
-        elif position >= len(program.donated) or source in given_up:
+        elif source not in program.donated or source in given_up:
             arrays[position] = placement.lend(value, sharding)
         elif isinstance(value, torch.Tensor) and source in program.replaced:
             arrays[position] = placement.lend(store.slot(value).owned(), sharding)
@@ -65,7 +67,7 @@ class Binding:
         for position, source in enumerate(program.sources):
             if call.is_state(source):
                 slot = store.slot(call.tensor(source))
-                if source in program.donated:  # Then this binding serves one run only.
+                if source in program.donated:  # This binding is not kept, so it need not watch.
                     self.arrays.append(slot.owned())
                     continue
                 self.arrays.append(slot.readable())
