@@ -18,3 +18,9 @@ pipeline.observers.append(graph_checker.check)
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def no_grad():
+    with torch.no_grad():
+        yield

@@ -15,11 +15,7 @@ from torch_bridge.passes.pipeline import PASSES, Pass
 aten = torch.ops.aten
 ON_CPU = "simplify shared_heads used_rows batch_norm channels_last products hoist rounding"
 
-
-@pytest.fixture(autouse=True)
-def _no_grad():
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("no_grad")
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from torch_bridge.capture.trace import ModelError, Request, Trace, capture
 from torch_bridge.capture.values import concrete
 from torch_bridge.errors import BridgeError, Untraceable
 from torch_bridge.stages.call import Call, Method, resolve
-from torch_bridge.state.convert import as_tensor
+from torch_bridge.state.convert import copy_to_torch
 
 # What JAX's 32-bit mode makes of PyTorch's indices, and NumPy of its floats.
 _CUSTOMARY = {torch.int32: torch.int64, torch.float64: torch.float32}
@@ -55,7 +55,7 @@ def trace(
         if isinstance(tensor, jax.ShapeDtypeStruct):
             raise Untraceable("the model reads the values of its input. Pass real arrays")
         own = isinstance(tensor, torch.Tensor)
-        value = core.store.slot(tensor).value() if own else as_tensor(tensor, scan.device)
+        value = core.store.slot(tensor).value() if own else copy_to_torch(tensor, scan.device)
         for axis, size in enumerate(map(concrete, shown[number].shape if number in shown else ())):
             if size != value.shape[axis]:
                 positions = torch.arange(size, device=value.device) % value.shape[axis]

@@ -15,11 +15,7 @@ from torch_bridge import JittableModule
 from torch_bridge.drivers.calling.calls import prepare
 from torch_bridge.stages import execution
 
-
-@pytest.fixture(autouse=True)
-def _no_grad():
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("no_grad")
 
 
 @pytest.fixture

@@ -51,8 +51,10 @@ def generate(
             f"{type(model).__name__}.generate did not call the model, so it ran in eager PyTorch. "
             "Compile the parts that it calls, by wrapping each in a JittableModule",
         )
-    if lowers or not from_jax:
-        return run.lowered if lowers else result
+    if lowers:
+        return run.lowered
+    if not from_jax:
+        return result
     with program_mode():
         return converted(result, torch.Tensor, core.placement.argument)
 
