@@ -38,7 +38,7 @@ def test_options_order_the_kernels_and_have_the_last_word():
     own = {"xla_cpu_experimental_ynn_fusion_type": ""}
     options = Options({"compiler_options": own}, kernels="pallas")
     target = TARGETS["cpu"].under(options, "high")
-    assert target.kernels[:2] == (Kernel.PALLAS, Kernel.BLOCKED_ATTENTION)
+    assert target.kernels[:2] == (Kernel.PALLAS, Kernel.TILED_ATTENTION)
     assert target.xla_options == own
     assert Kernel.PALLAS not in TARGETS["cpu"].under(options, "high", mesh=object()).kernels
     assert PORTABLE.under(options, "high").kernels == ()

@@ -55,7 +55,8 @@ class Compiler:
 
     def target(self) -> Target:
         """What to lower for, under torch's present settings."""
-        return self.placement.target.under(self.options, matmul_precision(), self.placement.mesh)
+        place = self.placement
+        return place.target.under(self.options, matmul_precision(), place.mesh, place.batch_axes)
 
     def _admit(self, graph: fx.Graph) -> None:
         """Warn once of each operator that runs on the host, or refuse them all if strict."""

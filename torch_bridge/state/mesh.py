@@ -44,7 +44,7 @@ class MeshPlacement(Placement):
         self.shares_memory = False
         self._specs: dict[str, PartitionSpec] = {}
         self._splits_all = isinstance(sharding, str) and sharding == "fsdp"
-        self._batch_axes = tuple(mesh.axis_names)
+        self.batch_axes = tuple(mesh.axis_names)
         if isinstance(sharding, Mapping):
             self._match(sharding, model)
         elif sharding is not None and sharding not in ("data", "fsdp"):
@@ -52,7 +52,7 @@ class MeshPlacement(Placement):
                 f"sharding={sharding!r} is not 'data', 'fsdp', or a mapping from name patterns to "
                 "PartitionSpecs"
             )
-        self.batch_shards = self._size(self._batch_axes)
+        self.batch_shards = self._size(self.batch_axes)
 
     def _size(self, axes: tuple[Any, ...]) -> int:
         return math.prod(self.mesh.shape[axis] for axis in axes)
@@ -83,7 +83,7 @@ class MeshPlacement(Placement):
             for name in names:
                 chosen.setdefault(id(tensors[name]), spec)
         self._specs = {name: chosen[id(t)] for name, t in tensors.items() if id(t) in chosen}
-        self._batch_axes = tuple(a for a in self._batch_axes if a in _BATCH_AXES or a not in used)
+        self.batch_axes = tuple(a for a in self.batch_axes if a in _BATCH_AXES or a not in used)
         for name in self._specs:
             self.state_sharding(name, tuple(tensors[name].shape))
 
@@ -113,8 +113,8 @@ class MeshPlacement(Placement):
 
     def argument_sharding(self, shape: tuple[int, ...]) -> Sharding:
         """Split by the first axis, or whole on each device if that does not divide."""
-        splits = self._batch_axes and shape and shape[0] and shape[0] % self.batch_shards == 0
-        return NamedSharding(self.mesh, PartitionSpec(*[self._batch_axes] if splits else []))
+        splits = self.batch_axes and shape and shape[0] and shape[0] % self.batch_shards == 0
+        return NamedSharding(self.mesh, PartitionSpec(*[self.batch_axes] if splits else []))
 
     def own(self, value: Any, sharding: Sharding) -> jax.Array:
         """A copy that is ours to donate. Each process takes only its devices' parts."""

@@ -17,6 +17,7 @@ class Placement:
     """Everything on one device. Arrays are made with x64 on, which is the caller's to arrange."""
 
     mesh: Any = None
+    batch_axes: tuple[Any, ...] = ()  # The axes of the mesh that split a batch.
 
     def __init__(self, device: Any) -> None:
         self.target = target_of(device)

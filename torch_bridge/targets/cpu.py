@@ -20,7 +20,7 @@ CPU = dataclasses.replace(
         Kernel.POOLING_BY_SLICES,
         Kernel.PACKED_SORT,
     ),
-    asked_kernels=(Kernel.PALLAS,),
+    asked_kernels=(Kernel.PALLAS, Kernel.TILED_ATTENTION),
     interprets_pallas=True,
     # Not xla_cpu_prefer_vector_width=512: it gains 2%, and JAX 0.10 then computes atan wrongly.
     xla_options={

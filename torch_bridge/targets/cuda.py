@@ -9,8 +9,11 @@ CUDA = dataclasses.replace(
     PORTABLE,
     name="cuda",
     torch_device="cuda",
-    asked_kernels=(Kernel.PALLAS, Kernel.BLOCKED_ATTENTION),
+    kernels=(Kernel.CUDNN_ATTENTION, Kernel.TILED_ATTENTION, Kernel.BLOCKED_ATTENTION),
+    asked_kernels=(Kernel.PALLAS,),
+    long_attention=256 * 256,
     pallas="triton",
     faults=(),
 )
-ROCM = dataclasses.replace(CUDA, name="rocm")  # torch calls these devices "cuda" too.
+# torch calls these devices "cuda" too.
+ROCM = dataclasses.replace(CUDA, name="rocm", kernels=(Kernel.BLOCKED_ATTENTION,))

@@ -21,6 +21,7 @@ PORTABLE = Target(
     passes=("simplify", "shared_heads", "used_rows", "rounding"),
     kernels=(),
     asked_kernels=(),
+    long_attention=2048 * 2048,
     pallas="mosaic",
     pallas_dtypes=("float32", "bfloat16", "float16", "bool"),
     interprets_pallas=False,

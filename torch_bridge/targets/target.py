@@ -13,7 +13,10 @@ from torch_bridge.options import Options
 class Kernel(enum.Enum):
     """A way to compute operators that beats their generic rule on some platform."""
 
-    PALLAS = "products, their epilogues and attention in tiles, in Pallas"
+    PALLAS = "products, their epilogues and short attention too in tiles, in Pallas"
+    SPLASH_ATTENTION = "long attention by JAX's kernel for TPUs"
+    CUDNN_ATTENTION = "long attention by cuDNN, where that is installed"
+    TILED_ATTENTION = "long attention by our Pallas kernel, which takes any mask"
     BLOCKED_ATTENTION = "long attention in blocks, in plain XLA"
     SINGLE_KEY = "the scores for one key as a sum, since XLA compiles each such product anew"
     FEW_ROWS = "a linear layer on a few rows with its factors swapped"
@@ -21,6 +24,9 @@ class Kernel(enum.Enum):
     POOLING_BY_SLICES = "small windows as slices, in the place of XLA's windowed reduction"
     PACKED_SORT = "floats and their positions sorted as one array of int64"
     RAGGED_DOT = "grouped products by XLA's own operator"
+
+
+_OUTSIDE_XLA = {Kernel.SPLASH_ATTENTION, Kernel.CUDNN_ATTENTION, Kernel.TILED_ATTENTION}
 
 
 class Fault(enum.Enum):
@@ -43,6 +49,7 @@ class Target:
     passes: tuple[str, ...]
     kernels: tuple[Kernel, ...]  # In order of preference.
     asked_kernels: tuple[Kernel, ...]  # What kernels="pallas" puts ahead of those.
+    long_attention: int  # The number of scores for one head from which a kernel pays.
     pallas: str  # The form of our Pallas kernels, "mosaic" or "triton".
     pallas_dtypes: tuple[str, ...]
     interprets_pallas: bool
@@ -53,18 +60,24 @@ class Target:
     matmul_precision: str = "highest"
     checks: bool = True
     mesh: Any = None
+    batch_axes: tuple[Any, ...] = ()  # The axes of the mesh that split a batch.
 
-    def under(self, options: Options, matmul_precision: str, mesh: Any = None) -> "Target":
+    def under(
+        self, options: Options, matmul_precision: str, mesh: Any = None, batch_axes: Any = ()
+    ) -> "Target":
         """The target with a wrapper's options and torch's setting. The user has the last word."""
         kernels = (*self.asked_kernels * (options.kernels == "pallas"), *self.kernels)
+        unwanted = {Kernel.PALLAS} if mesh is not None else set()  # XLA cannot split those.
+        if options.kernels == "xla":
+            unwanted |= _OUTSIDE_XLA
         own = dict(options.extra_jit_args.get("compiler_options") or {})
         return dataclasses.replace(
             self,
-            # XLA cannot split a Pallas kernel over a mesh.
-            kernels=tuple(k for k in kernels if mesh is None or k is not Kernel.PALLAS),
+            kernels=tuple(kernel for kernel in kernels if kernel not in unwanted),
             xla_options={**self.xla_options, **own},
             in_place_options={**self.in_place_options, **own},
             matmul_precision=matmul_precision,
             checks=options.checks,
             mesh=mesh,
+            batch_axes=batch_axes,
         )

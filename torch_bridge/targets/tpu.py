@@ -9,8 +9,14 @@ TPU = dataclasses.replace(
     PORTABLE,
     name="tpu",
     index_bits=32,
-    kernels=(Kernel.RAGGED_DOT,),
-    asked_kernels=(Kernel.PALLAS, Kernel.BLOCKED_ATTENTION),
+    kernels=(
+        Kernel.SPLASH_ATTENTION,
+        Kernel.TILED_ATTENTION,
+        Kernel.BLOCKED_ATTENTION,
+        Kernel.RAGGED_DOT,
+    ),
+    asked_kernels=(Kernel.PALLAS,),
+    long_attention=512 * 512,
     pallas_dtypes=("float32", "bfloat16", "bool"),
     faults=(),
 )
