@@ -11,14 +11,12 @@ import argparse
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.nn.functional as F
 
 from benchmarks.timing import interleaved, peak_megabytes, write_json
 from torch_bridge import JittableModule
-from torch_bridge.ops import kernels
 
 HEADS, WIDTH = 4, 64
 MOST_GROWTH = 1.25  # Of memory, over that of the length: 2.5 times for twice the tokens.
@@ -44,8 +42,7 @@ def measure(length: int) -> dict[str, Any]:
     process = peak_megabytes()
     torch.testing.assert_close(result, eager(*inputs), rtol=1e-4, atol=1e-5)
     times = interleaved({"eager": lambda: eager(*inputs), "fast": lambda: fast(*inputs)}, 2, 1)
-    with mock.patch.object(kernels, "LONG", float("inf")):
-        generic = program_megabytes(JittableModule(eager), inputs)
+    generic = program_megabytes(JittableModule(eager, skip_passes="attention"), inputs)
     return {
         "tokens": length,
         "program MB": program_megabytes(fast, inputs),

@@ -13,9 +13,11 @@ from helpers import grads, same
 from torch_bridge import JittableModule
 from torch_bridge.ir.dtypes import exact_dtype
 from torch_bridge.ir.graph import inputs_of
-from torch_bridge.kernels import attention, matmul
+from torch_bridge.kernels import attention, matmul, shipped
 from torch_bridge.ops.lowering import Lowering
 from torch_bridge.options import Options
+from torch_bridge.passes import attention as attention_pass
+from torch_bridge.passes import pipeline
 from torch_bridge.passes.epilogues import fuse_epilogues
 from torch_bridge.signature.arguments import Arguments
 from torch_bridge.stages import Call, trace
@@ -31,13 +33,66 @@ def small_tiles(form="mosaic"):
     with (
         mock.patch.dict(TARGETS, cpu=dataclasses.replace(TARGETS["cpu"], pallas=form)),
         mock.patch.dict(matmul.BLOCKS, {form: dict.fromkeys("mnk", 16)}),
-        mock.patch.dict(attention.BLOCKS, {form: (32, 16), "xla": (16, 24)}),
+        mock.patch.dict(attention.BLOCKS, {form: (32, 16, 2**20), "xla": (16, 24, 2**20)}),
     ):
         try:
             yield
         finally:
             matmul._jitted.clear_cache()
             attention._jitted.clear_cache()
+
+
+@contextlib.contextmanager
+def attention_of(platform, *kernels):
+    """The CPU interprets a platform's attention kernels, or some of them, from short lengths on."""
+    target = TARGETS[platform]
+    own = dataclasses.replace(
+        TARGETS["cpu"],
+        kernels=kernels or tuple(k for k in target.kernels if k.name.endswith("_ATTENTION")),
+        pallas=target.pallas,
+        pallas_dtypes=target.pallas_dtypes,
+    )
+    used = []
+
+    def noted(call):
+        def note(kernel, *arrays):
+            is_ours = isinstance(kernel, attention.Attention)
+            used.append(kernel.backend.form if is_ours else type(kernel).__name__.lower())
+            return call(kernel, *arrays)
+
+        return note
+
+    with (
+        small_tiles(target.pallas),
+        mock.patch.dict(TARGETS, cpu=own),
+        mock.patch.object(attention_pass, "_pays", lambda target, scores, of: len(scores) > 1),
+        mock.patch.object(shipped, "SPLASH_BLOCKS", (128, 128)),
+        mock.patch.object(attention.Attention, "__call__", noted(attention.Attention.__call__)),
+        mock.patch.object(shipped.Splash, "compute", noted(shipped.Splash.compute)),
+        mock.patch.object(shipped.Cudnn, "compute", noted(shipped.Cudnn.compute)),
+    ):
+        try:
+            yield used
+        finally:
+            shipped._jitted.clear_cache()
+
+
+def squares(graph, queries, keys):
+    """The nodes whose results have an element for each query and key."""
+    specs = {node: node.meta.get("spec") for node in graph.nodes if node.op == "call_function"}
+    return [n for n, s in specs.items() if getattr(s, "shape", ())[-2:] == (queries, keys)]
+
+
+@contextlib.contextmanager
+def final_graphs():
+    """The graphs that leave the passes."""
+    graphs = []
+
+    def observe(name, graph):
+        graphs[len(graphs) - (name != "captured") :] = [graph]
+
+    with mock.patch.object(pipeline, "observers", [*pipeline.observers, observe]):
+        yield graphs
 
 
 def outcome(module, inputs, **kwargs):
@@ -72,12 +127,12 @@ def imagined_device(platform):
 
 def lowered_for(platform, module, *inputs):
     """The text of the forward and backward pass with the kernels on, lowered for a platform."""
-    graph = fuse_epilogues(graph_of(module, *inputs))
+    target = TARGETS[platform].under(Options(kernels="pallas"), "highest")
+    graph = fuse_epilogues(attention_pass.fuse_attention(graph_of(module, *inputs), (), target))
     specs = [node.meta["spec"] for node in inputs_of(graph)]
     structs = [jax.ShapeDtypeStruct(spec.shape, exact_dtype(spec.dtype)) for spec in specs]
 
     def total(*arrays):
-        target = TARGETS[platform].under(Options(kernels="pallas"), "highest")
         given = {node.meta["source"]: array for node, array in zip(inputs_of(graph), arrays)}
         results = Lowering(target).run(graph, given, Status())
         return sum(result.astype(np.float32).sum() for result in results)

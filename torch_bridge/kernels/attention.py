@@ -14,159 +14,214 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from torch_bridge.ir.dtypes import accumulator
+from torch_bridge.ir.dtypes import accumulator, is_float
+from torch_bridge.kernels.dropout import coins
+from torch_bridge.kernels.formula import COLUMN, ROW, SCORES, Term, carrier, evaluate
 from torch_bridge.kernels.runners import run
+from torch_bridge.kernels.scoring import Scoring
 from torch_bridge.kernels.sweep import Backend, Operand, Position, Sweep
 
-BLOCKS = {"mosaic": (256, 256), "triton": (64, 32), "xla": (512, 512)}  # Of queries and of keys.
+# The longest tiles across and along a sweep, and the most bytes in a tile of queries or of keys.
+# With those of "triton", a kernel stays within the 99 KiB of shared memory of the smallest cards.
+BLOCKS = {"mosaic": (512, 512, 2**17), "triton": (128, 64, 2**14), "xla": (512, 512, 2**40)}
 
 
 @dataclasses.dataclass(frozen=True)
 class Attention:
-    """Attention over [batch, heads, length, features], with PyTorch's meaning.
+    """Attention over [batch, heads, length, features]. Keys and values may have fewer heads.
 
-    Keys and values may have fewer heads. The mask is None, boolean or additive, and broadcasts. A
-    query that may see nothing gives zeros.
+    The leaves are those of the scoring, then dropout's words. They have four axes, and broadcast.
     """
 
     backend: Backend
-    causal: bool
-    scale: float
+    scoring: Scoring
 
-    def __call__(self, query: Array, key: Array, value: Array, mask: Any) -> tuple[Array, Array]:
-        """The result, which has a gradient, and the log of each row's sum, which has none."""
-        return _jitted(self, query, key, value, mask)
+    def __call__(self, query: Array, key: Array, value: Array, *leaves: Array) -> Array:
+        """The result, which has a gradient."""
+        return _jitted(self, query, key, value, *leaves)
 
 
 class _Tiles:
-    """What the three sweeps of one attention have in common."""
+    """One sweep over the scores, with an output tile for each tile of the axis `across`."""
 
-    def __init__(self, attention: Attention, query: Array, key: Array, value: Array) -> None:
-        self.attention, self.dot = attention, attention.backend.dot
+    def __init__(
+        self, attention: Attention, arrays: Sequence[Array], across: str, backward: bool = True
+    ) -> None:
+        self.backend, self.scoring = attention.backend, attention.scoring
+        query, key, value, *self.leaves = arrays
+        self.number, self.dot = accumulator(query.dtype).type, self.backend.dot
+        self.across, self.along = across, "qk"[across == "q"]
         self.sizes = dict(zip("bhqd", query.shape), k=key.shape[2], e=value.shape[3], s=1)
-        most = dict(zip("qk", BLOCKS[attention.backend.form]))
-        self.blocks = {a: attention.backend.block(self.sizes[a], most.get(a)) for a in "qkde"}
+        self.blocks = {axis: self.backend.block(self.sizes[axis]) for axis in "de"}
+        *longest, room = BLOCKS[self.backend.form]
+        row = max(self.blocks.values()) * query.dtype.itemsize
+        fitting = 1 << (room // row).bit_length() - 1
+        if self.backend.form == "triton" and backward:  # It holds twice as many tiles.
+            longest[1] = min(longest[1], fitting) // 2
+        for axis, most in zip((self.across, self.along), longest):
+            self.blocks[axis] = self.backend.block(self.sizes[axis], max(min(most, fitting), 16))
         self.blocks["s"] = 1  # One statistic for each query.
-        self.number = accumulator(query.dtype).type
+        self.inputs = [(query, "bhqd"), (key, "bhkd"), (value, "bhke")]
+        self.inputs += [(self._laid_out(leaf), "bhqk") for leaf in self.leaves]
 
-    def run(self, name: str, across: str, along: str, *parts: Any) -> list[Array]:
-        span = self._keys_seen if along == "k" else self._queries_seeing
-        sweep = Sweep(name, self.sizes, self.blocks, across, along, *parts)
-        if self.attention.causal:
-            sweep = dataclasses.replace(sweep, span=functools.partial(span, sweep))
-        return run(sweep, self.attention.backend)
+    def _laid_out(self, leaf: Array) -> Array:
+        """A TPU spreads only 32-bit values over a tile, and only along one of its axes."""
+        if 1 not in leaf.shape[2:]:
+            return leaf
+        if leaf.shape[2:] == (1, 1):
+            leaf = leaf.repeat(self.sizes["k"], 3)
+        return leaf.astype(np.int32 if leaf.dtype == bool else carrier(leaf.dtype))
 
-    def _keys_seen(self, sweep: Sweep, position: Position) -> tuple[Any, Any]:
-        last = (position["q"] + 1) * self.blocks["q"] - 1
-        stop = lax.div(last, np.int32(self.blocks["k"])) + 1
-        return np.int32(0), lax.min(stop, np.int32(sweep.count("k")))
+    def run(self, name: str, first: Sequence[Operand], *parts: Any) -> list[Array]:
+        """The outputs. A step gets the tiles of `first`, then of query, key, value and leaves."""
+        inputs, live = [*first, *self.inputs], None
+        if self.scoring.visible or self.leaves:
+            sizes, blocks = ([table[axis] for axis in "qk"] for table in (self.sizes, self.blocks))
+            live = self.scoring.live(self.leaves, sizes, blocks)
+            live = live if self.across == "q" else live.mT
+        sweep = Sweep(name, self.sizes, self.blocks, self.across, self.along, inputs, *parts)
+        return run(dataclasses.replace(sweep, live=live), self.backend)
 
-    def _queries_seeing(self, sweep: Sweep, position: Position) -> tuple[Any, Any]:
-        first = lax.div(position["k"] * self.blocks["k"], np.int32(self.blocks["q"]))
-        return first, np.int32(sweep.count("q"))
-
-    def scores(self, position: Position, query: Array, key: Array, masks: Sequence[Array]) -> Array:
+    def scores(self, position: Position, product: Array, leaves: Sequence[Array]) -> Array:
         """A tile of scores: minus infinity where masked, and in the padding."""
-        hidden = self.number(-np.inf)
-        scores = self.dot(query, key, (1, 1)) * self.number(self.attention.scale)
-        for mask in masks:
-            boolean = mask.dtype == bool
-            scores += (
-                jnp.where(mask, self.number(0), hidden) if boolean else mask.astype(self.number)
-            )
-        places = {
-            axis: lax.broadcasted_iota(np.int32, scores.shape, dim)
-            + position[axis] * self.blocks[axis]
-            for dim, axis in enumerate("qk")
-        }
-        for axis, place in places.items():
+
+        @functools.cache
+        def atom(term: Term) -> Array:
+            if term == SCORES:
+                return product
+            if term.op == "leaf":
+                leaf = leaves[term.args[0]]
+                wide = leaf.astype(np.int32 if term.dtype == "bool" else carrier(term.dtype))
+                wide = jnp.broadcast_to(wide, product.shape)
+                return wide != 0 if term.dtype == "bool" else wide
+            axis = "qk"[term == COLUMN]
+            places = lax.broadcasted_iota(np.int32, product.shape, "qk".index(axis))
+            return places + position[axis] * self.blocks[axis]
+
+        scores = jnp.broadcast_to(evaluate(self.scoring.formula, atom), product.shape)
+        seen = [evaluate(term, atom) for term in self.scoring.visible]
+        for axis, term in (("q", ROW), ("k", COLUMN)):
             if self.sizes[axis] % self.blocks[axis]:
-                scores = jnp.where(place < self.sizes[axis], scores, hidden)
-        if self.attention.causal:
-            scores = jnp.where(places["q"] >= places["k"], scores, hidden)
+                seen.append(atom(term) < self.sizes[axis])
+        scores = scores.astype(self.number)
+        if seen:
+            return jnp.where(functools.reduce(lax.bitwise_and, seen), scores, self.number(-np.inf))
+        if self.scoring.formula.op in ("mul", "div") and self.scoring.scale_and_cap() is None:
+            # Fused with the subtraction of the peak, a product near -1e38 would not cancel.
+            return jnp.where(scores == scores, scores, self.number(np.nan))
         return scores
 
-    def slopes(self, position: Position, *tiles: Array) -> tuple[Array, Array]:
-        """A tile of the attention weights, and of the gradient of the scores."""
-        grad, peak, inverse, overlap, query, key, value, *masks = tiles
-        weights = lax.exp(self.scores(position, query, key, masks) - peak) * inverse
-        return weights, weights * (self.dot(grad, value, (1, 1)) - overlap)
+    def dropped(self, tile: Array, leaves: Sequence[Array]) -> Array:
+        """A tile after dropout."""
+        if (keep := self.scoring.keep) == 1:
+            return tile
+        kept = coins(*(jnp.broadcast_to(words, tile.shape) for words in leaves[-2:]), keep=keep)
+        return jnp.where(kept, tile * self.number(1 / keep), self.number(0))
+
+    def slopes(self, position: Position, tiles: Sequence[Array], of: int | None = None) -> Any:
+        """A tile of the attention weights, and of the gradient of the product or of a leaf."""
+        grad, peak, inverse, overlap, query, key, value, *leaves = tiles
+        product = self.dot(query, key, (1, 1))
+
+        def scores_from(x: Array) -> Array:
+            given = [x if number == of else leaf for number, leaf in enumerate(leaves)]
+            return self.scores(position, x if of is None else product, given)
+
+        scores, pull_back = jax.vjp(scores_from, product if of is None else leaves[of])
+        weights = lax.exp(scores - peak) * inverse
+        slopes = weights * (self.dropped(self.dot(grad, value, (1, 1)), leaves) - overlap)
+        return self.dropped(weights, leaves), pull_back(slopes)[0]
 
 
-def _operands(query: Array, key: Array, value: Array, mask: Any) -> list[Operand]:
-    masks = [] if mask is None else [(mask, "bhqk")]
-    return [(query, "bhqd"), (key, "bhkd"), (value, "bhke"), *masks]
-
-
-def _forward(attention: Attention, query: Array, key: Array, value: Array, mask: Any) -> Any:
-    tiles = _Tiles(attention, query, key, value)
+def _sweep_forward(attention: Attention, arrays: Sequence[Array], statistics: bool) -> list[Array]:
+    tiles = _Tiles(attention, arrays, "q", backward=False)
     number = tiles.number
 
-    def step(position: Position, carried: Any, q: Array, k: Array, v: Array, *masks: Any) -> Any:
+    def step(position: Position, carried: Any, q: Array, k: Array, v: Array, *leaves: Any) -> Any:
         result, peak, total = carried
-        scores = tiles.scores(position, q, k, masks)
+        scores = tiles.scores(position, tiles.dot(q, k, (1, 1)), leaves)
         higher = lax.max(peak, scores.max(1, keepdims=True))
         weights, decay = lax.exp(scores - higher), lax.exp(peak - higher)
         total = total * decay + weights.sum(1, keepdims=True)
-        return result * decay + tiles.dot(weights, v), higher, total
+        return result * decay + tiles.dot(tiles.dropped(weights, leaves), v), higher, total
 
     def finish(carried: Any) -> Any:
         result, peak, total = carried
-        inverse = 1 / jnp.where(total == 0, number(1), total)
-        return result * inverse, peak, inverse
+        empty = number(np.nan if attention.scoring.empty_is_nan else 1)
+        inverse = 1 / jnp.where(total == 0, empty, total)
+        return [result * inverse, peak, inverse][: len(outputs)]
 
     # The peak starts finite, so that a row of minus infinities gives no NaN.
     start = [("qe", number(0)), ("qs", np.finfo(number).min), ("qs", number(0))]
-    outputs = [(query.dtype, "bhqe"), (number, "bhqs"), (number, "bhqs")]
-    inputs = _operands(query, key, value, mask)
-    result, peak, inverse = tiles.run("attention", "q", "k", inputs, start, step, finish, outputs)
     # The two statistics are kept apart: a peak from a mask of -1e38 would swallow the sum.
-    kept = query, key, value, mask, result, peak, inverse
-    return (result, (peak - lax.log(inverse))[..., 0]), kept
+    outputs = [(arrays[0].dtype, "bhqe"), *[(number, "bhqs")] * 2 * statistics]
+    return tiles.run("attention", [], start, step, finish, outputs)
 
 
-def _backward(attention: Attention, kept: Any, cotangents: Any) -> tuple[Any, ...]:
-    query, key, value, mask, result, peak, inverse = kept
-    tiles, grad = _Tiles(attention, query, key, value), cotangents[0]
-    number, dot = tiles.number, tiles.dot
-    overlap = (grad.astype(number) * result.astype(number)).sum(-1, keepdims=True)
-    inputs = [(grad, "bhqe"), *((x, "bhqs") for x in (peak, inverse, overlap))]
-    inputs += _operands(query, key, value, mask)
+def _forward(attention: Attention, *arrays: Array) -> Any:
+    result, peak, inverse = _sweep_forward(attention, arrays, True)
+    return result, (arrays, result, peak[..., 0], inverse[..., 0])
+
+
+def _backward(attention: Attention, kept: Any, grad: Array) -> tuple[Any, ...]:
+    arrays, result, peak, inverse = kept
+    rows, columns = _Tiles(attention, arrays, "q"), _Tiles(attention, arrays, "k")
+    number, dot = rows.number, rows.dot
+    overlap = (grad.astype(number) * result.astype(number)).sum(-1)
+    first = [(grad, "bhqe"), *((x[..., None], "bhqs") for x in (peak, inverse, overlap))]
 
     def query_step(position: Position, carried: Any, *given: Array) -> Any:
-        return [carried[0] + dot(tiles.slopes(position, *given)[1], given[5])]
+        return [carried[0] + dot(rows.slopes(position, given)[1], given[5])]
 
     def key_step(position: Position, carried: Any, *given: Array) -> Any:
-        weights, slopes = tiles.slopes(position, *given)
-        return carried[0] + dot(slopes, given[4], (0, 0)), carried[1] + dot(
-            weights, given[0], (0, 0)
-        )
+        weights, slopes = columns.slopes(position, given)
+        of_key, of_value = dot(slopes, given[4], (0, 0)), dot(weights, given[0], (0, 0))
+        return carried[0] + of_key, carried[1] + of_value
 
-    def summed(name: str, across: str, along: str, step: Any, features: str) -> list[Array]:
-        start = [(across + axis, number(0)) for axis in features]
-        outputs = [(number, "bh" + across + axis) for axis in features]
-        return tiles.run(name, across, along, inputs, start, step, list, outputs)
+    def summed(name: str, tiles: _Tiles, step: Any, features: str, *like: Array) -> list[Array]:
+        start = [(tiles.across + axis, number(0)) for axis in features]
+        outputs = [
+            (x.dtype if x.shape[:2] == grad.shape[:2] else number, "bh" + tiles.across + axis)
+            for x, axis in zip(like, features)
+        ]
+        return list(map(_folded, tiles.run(name, first, start, step, list, outputs), like))
 
-    (of_query,) = summed("attention_query_gradient", "q", "k", query_step, "d")
-    of_key, of_value = summed("attention_key_gradient", "k", "q", key_step, "de")
-    scale = number(attention.scale)
-    learns = mask is not None and mask.dtype != bool
     return (
-        _folded(of_query * scale, query),
-        _folded(of_key * scale, key),
-        _folded(of_value, value),
-        _folded(_all_slopes(attention, inputs), mask) if learns else None,
+        *summed("attention_query_gradient", rows, query_step, "d", arrays[0]),
+        *summed("attention_key_gradient", columns, key_step, "de", *arrays[1:3]),
+        *(
+            _leaf_gradient(attention, first, arrays, number) if is_float(leaf.dtype) else None
+            for number, leaf in enumerate(arrays[3:])
+        ),
     )
 
 
-def _all_slopes(attention: Attention, inputs: Sequence[Operand]) -> Array:
-    """The gradient of all scores at once. XLA drops this unless the mask needs its gradient."""
-    arrays = [array for array, _ in inputs]
-    batch, heads = arrays[0].shape[:2]
-    tiles = _Tiles(attention, *arrays[4:7])
-    tiles.blocks = tiles.sizes
-    arrays = [x.repeat(batch // x.shape[0], 0).repeat(heads // x.shape[1], 1) for x in arrays]
-    return jax.vmap(jax.vmap(functools.partial(tiles.slopes, {"q": 0, "k": 0})))(*arrays)[1]
+def _leaf_gradient(attention: Attention, first: Sequence[Operand], arrays: Any, of: int) -> Array:
+    """That of a learned bias, from some rows of scores at a time. XLA drops an unused one."""
+    backend = dataclasses.replace(attention.backend, form="xla")
+    tiles, leaf = _Tiles(Attention(backend, attention.scoring), arrays, "q"), arrays[3 + of]
+    tiles.blocks["k"] = tiles.sizes["k"]
+    height = tiles.blocks["q"]
+
+    def rows(number: Array) -> Array:
+        given = []
+        for x, axes in (*first, *tiles.inputs):
+            if axes[2] == "q" and x.shape[2] > 1:
+                x = jnp.pad(x, [(0, 0), (0, 0), (0, -x.shape[2] % height), (0, 0)])
+                x = lax.dynamic_slice_in_dim(x, number * height, height, 2)
+            batch, heads = (tiles.sizes[axis] // size for axis, size in zip("bh", x.shape))
+            given.append(x.repeat(batch, 0).repeat(heads, 1))
+        given[7 + of] = given[7 + of].astype(tiles.number)
+        slopes = jax.vmap(jax.vmap(lambda *x: tiles.slopes({"q": number, "k": 0}, x, of)[1]))(
+            *given
+        )
+        return slopes.sum([axis for axis in (0, 1, 3) if leaf.shape[axis] == 1], keepdims=True)
+
+    parts = lax.map(rows, jnp.arange(-(-tiles.sizes["q"] // height), dtype=np.int32))
+    if leaf.shape[2] == 1:
+        return parts.sum(0).astype(leaf.dtype)
+    whole = jnp.moveaxis(parts, 0, 2).reshape(*leaf.shape[:2], -1, leaf.shape[3])
+    return whole[:, :, : leaf.shape[2]].astype(leaf.dtype)
 
 
 def _folded(gradient: Array, like: Array) -> Array:
@@ -176,8 +231,8 @@ def _folded(gradient: Array, like: Array) -> Array:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _differentiable(attention: Attention, *arrays: Any) -> tuple[Array, Array]:
-    return _forward(attention, *arrays)[0]
+def _differentiable(attention: Attention, *arrays: Array) -> Array:
+    return _sweep_forward(attention, arrays, False)[0]
 
 
 _differentiable.defvjp(_forward, _backward)

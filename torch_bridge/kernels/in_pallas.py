@@ -5,6 +5,7 @@ scratch memory. A GPU runs its grid in parallel, so there they are a loop inside
 """
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -33,24 +34,34 @@ def run_in_pallas(sweep: Sweep, backend: Backend) -> list[Array]:
         (jax.ShapeDtypeStruct([sweep.extent(axis) for axis in axes], dtype), axes)
         for dtype, axes in sweep.outputs
     ]
-    operands = sweep.padded()
+    operands, spans = sweep.padded(), sweep.spans()
+    specs: dict[str, Any] = {
+        "grid": tuple(map(sweep.count, grid)),
+        "in_specs": [_block_spec(sweep, grid, x.shape, axes) for x, axes in operands],
+        "out_specs": [_block_spec(sweep, grid, x.shape, axes) for x, axes in outputs],
+        "scratch_shapes": scratch,
+    }
+    if backend.form == "mosaic":
+        specs = {"grid_spec": tpu.PrefetchScalarGridSpec(len(spans), **specs)}
+    else:
+        specs["in_specs"][:0] = [pl.BlockSpec()] * len(spans)
     with jax.enable_x64(False):  # Neither compiler takes 64-bit indices.
         return pl.pallas_call(
             functools.partial(kernel, sweep, grid),
             out_shape=[struct for struct, _ in outputs],
-            grid=tuple(map(sweep.count, grid)),
-            in_specs=[_block_spec(sweep, grid, x.shape, axes) for x, axes in operands],
-            out_specs=[_block_spec(sweep, grid, x.shape, axes) for x, axes in outputs],
-            scratch_shapes=scratch,
             compiler_params=parameters,
             interpret=backend.interpreted,
             name=sweep.name,
-        )(*(array for array, _ in operands))
+            **specs,
+        )(*spans, *(array for array, _ in operands))
 
 
 def _block_spec(sweep: Sweep, grid: str, shape: Sequence[int], axes: str) -> Any:
-    def index(*numbers: Array) -> tuple[Any, ...]:
-        position = dict(zip(grid, numbers))
+    def index(*given: Any) -> tuple[Any, ...]:
+        position, spans = dict(zip(grid, given)), given[len(grid) :]
+        if spans and sweep.along in axes:  # A skipped step fetches no new tile.
+            first, stop = sweep.steps(position, spans)
+            position[sweep.along] = lax.max(lax.min(position[sweep.along], stop - 1), first)
 
         def along(axis: str, size: int) -> Any:
             if axis not in position or size == 1:
@@ -68,11 +79,10 @@ def _block_spec(sweep: Sweep, grid: str, shape: Sequence[int], axes: str) -> Any
 
 
 def _parts(sweep: Sweep, refs: Sequence[Any]) -> list[Sequence[Any]]:
-    """The references to the inputs, the extras, the outputs and the scratch memory."""
-    extras = len(sweep.inputs)
-    outputs = extras + len(sweep.extras)
-    scratch = outputs + len(sweep.outputs)
-    return [refs[:extras], refs[extras:outputs], refs[outputs:scratch], refs[scratch:]]
+    """The references to the spans, the inputs, the extras, the outputs and the scratch memory."""
+    counts = 2 * (sweep.live is not None), *map(len, (sweep.inputs, sweep.extras, sweep.outputs))
+    ends = 0, *itertools.accumulate(counts), None
+    return [refs[start:stop] for start, stop in itertools.pairwise(ends)]
 
 
 def _read(refs: Sequence[Any]) -> list[Array]:
@@ -85,9 +95,9 @@ def _write(refs: Sequence[Any], tiles: Sequence[Array]) -> None:
 
 
 def _step_of_grid(sweep: Sweep, grid: str, *refs: Any) -> None:
-    inputs, extras, outputs, carried = _parts(sweep, refs)
+    spans, inputs, extras, outputs, carried = _parts(sweep, refs)
     position = {axis: pl.program_id(number) for number, axis in enumerate(grid)}
-    count, (first, stop) = position[sweep.along], sweep.steps(position)
+    count, (first, stop) = position[sweep.along], sweep.steps(position, spans)
 
     @pl.when(count == 0)
     def start() -> None:
@@ -103,7 +113,7 @@ def _step_of_grid(sweep: Sweep, grid: str, *refs: Any) -> None:
 
 
 def _all_steps(sweep: Sweep, grid: str, *refs: Any) -> None:
-    inputs, extras, outputs, _ = _parts(sweep, refs)
+    spans, inputs, extras, outputs, _ = _parts(sweep, refs)
     here = {axis: pl.program_id(number) for number, axis in enumerate(grid)}
     block = sweep.blocks[sweep.along]
 
@@ -118,5 +128,5 @@ def _all_steps(sweep: Sweep, grid: str, *refs: Any) -> None:
         tiles = (tile(ref, axes) for ref, (_, axes) in zip(inputs, sweep.inputs))
         return list(sweep.step(here | {sweep.along: count}, carried, *tiles))
 
-    carried = lax.fori_loop(*sweep.steps(here), step, sweep.first())
+    carried = lax.fori_loop(*sweep.steps(here, spans), step, sweep.first())
     _write(outputs, sweep.finish(carried, *_read(extras)))

@@ -1,5 +1,6 @@
 """A sweep as two nested XLA loops. Batch axes stay whole, so that a mesh can split them."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +14,9 @@ from torch_bridge.kernels.sweep import Position, Sweep
 
 def run_in_xla(sweep: Sweep) -> list[Array]:
     """The padded outputs of a sweep with one axis `across`, which is the rows of every output."""
-    operands, split = sweep.padded(), len(sweep.inputs)
+    if sweep.live is not None:  # The whole batch takes its steps together.
+        sweep = dataclasses.replace(sweep, live=sweep.live.any(0, keepdims=True))
+    operands, split, spans = sweep.padded(), len(sweep.inputs), sweep.spans()
 
     def tile(position: Position, array: Array, axes: str) -> Array:
         for dim, axis in enumerate(axes[-2:]):
@@ -33,7 +36,7 @@ def run_in_xla(sweep: Sweep) -> list[Array]:
                 tiles = (tile(position, *matrix) for matrix in matrices[:split])
                 return list(sweep.step(position, carried, *tiles))
 
-            carried = lax.fori_loop(*sweep.steps(here), step, sweep.first())
+            carried = lax.fori_loop(*sweep.steps(here, spans), step, sweep.first())
             results = sweep.finish(carried, *(tile(here, *matrix) for matrix in matrices[split:]))
             return [result.astype(dtype) for result, (dtype, _) in zip(results, sweep.outputs)]
 

@@ -39,6 +39,8 @@ class Backend:
         if self.interpreted:
             left, right = left.astype(dtype), right.astype(dtype)
         precision = self.precision if right.dtype == dtype else lax.Precision.DEFAULT
+        if (self.form, precision) == ("mosaic", lax.Precision.HIGH):  # It has only the other two.
+            precision = lax.Precision.HIGHEST
         return lax.dot_general(left, right, ((axes[:1], axes[1:]), ((), ())), precision, dtype)
 
 
@@ -61,7 +63,7 @@ class Sweep:
     finish: Callable[..., Sequence[Array]]  # (accumulators, *extra tiles) -> output tiles
     outputs: Sequence[tuple[Any, str]]  # Dtypes and axes.
     extras: Sequence[Operand] = ()
-    span: Callable[[Position], tuple[Any, Any]] | None = None  # The steps that count, if not all.
+    live: Array | None = None  # If not all steps count: [first batch axis or 1, across, along].
 
     @property
     def batch(self) -> str:
@@ -76,11 +78,22 @@ class Sweep:
         """The length of an axis with its padding."""
         return self.count(axis) * self.blocks.get(axis, 1)
 
-    def steps(self, position: Position) -> tuple[Any, Any]:
+    def spans(self) -> list[Array]:
+        """The tables for `steps`, which are flat, as a TPU's scalar memory wants them."""
+        if self.live is None:
+            return []
+        count, places = self.live.shape[2], jnp.arange(self.live.shape[2], dtype=np.int32)
+        stop = jnp.where(self.live, places + 1, np.int32(0)).max(2)
+        return [jnp.where(self.live, places, np.int32(count - 1)).min(2).ravel(), stop.ravel()]
+
+    def steps(self, position: Position, spans: Sequence[Any]) -> tuple[Any, Any]:
         """The first step of an output tile, and the one after its last."""
-        if self.span is None:
+        if self.live is None:
             return np.int32(0), np.int32(self.count(self.along))
-        return self.span(position)
+        place = position[self.across]
+        if len(self.live) > 1:
+            place += position[self.batch[0]] * self.count(self.across)
+        return spans[0][place], spans[1][place]
 
     def first(self) -> list[Array]:
         """The accumulators before the first step."""

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from jax import Array, lax
 
+from torch_bridge.kernels.dropout import coins, is_hashed, words
 from torch_bridge.ops.arrays import broadcast, cast, operands, select, widen
 from torch_bridge.ops.axes import is_empty, unreduce
 from torch_bridge.ops.matmul import contract
@@ -55,7 +56,10 @@ def _attend(
     total = lax.reduce_sum(weights, last)
     total = select(lax.eq(total, cast(0, dtype)), 1, total, dtype)
     if dropout:
-        keep = jax.random.uniform(ctx.key(), scores.shape, np.float32) >= dropout
+        if is_hashed(scores.shape, 1 - dropout):
+            keep = coins(*words(ctx.key(), scores.shape), keep=1 - dropout)
+        else:
+            keep = jax.random.uniform(ctx.key(), scores.shape, np.float32) >= dropout
         weights = select(keep, weights * (1 / (1 - dropout) if dropout < 1 else 0), 0, dtype)
     batch = tuple(range(value.ndim - 2))
     weights = cast(weights, value.dtype).reshape(*value.shape[:-2], -1, value.shape[-2])

@@ -107,6 +107,11 @@ class Editor:
         spec = Spec(tuple(shape(node)[axis] for axis in order), dtype(node))
         return self.add(aten.permute.default, spec, node, list(order))
 
+    def transpose(self, node: fx.Node) -> fx.Node:
+        """The node with its last two axes swapped."""
+        *front, rows, columns = range(len(shape(node)))
+        return self.permute(node, [*front, columns, rows])
+
     def cast(self, node: fx.Node, wanted: torch.dtype) -> fx.Node:
         """The node in another dtype."""
         if dtype(node) == wanted:

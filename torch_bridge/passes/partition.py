@@ -1,7 +1,8 @@
 """Cuts a joint forward and backward graph into the programs that autograd calls."""
 
+import dataclasses
 import operator
-from collections.abc import Collection, Container, Sequence
+from collections.abc import Callable, Collection, Container, Sequence
 from typing import Any
 
 import torch
@@ -21,6 +22,28 @@ def _is_free(node: fx.Node) -> bool:
     if node.target is operator.getitem:
         return _is_free(node.args[0])  # type: ignore[arg-type]
     return not node.meta["varies"] or getattr(node.target, "is_view", False)
+
+
+def rewritten(backward: Backward, run: Callable[[fx.Graph], fx.Graph]) -> Backward:
+    """Both passes after `run`, which keeps the order of the nodes that it leaves."""
+    for node in backward.graph.nodes:
+        node.meta["late"] = not node < backward.boundary
+    ends = [*backward.forward, *backward.gradients.values(), *backward.totals.values()]
+    graph = run(extract(backward.graph, ends, filter(has_condition, backward.graph.nodes)))
+    for node in graph.nodes:
+        varies = "stream" in node.meta or any(x.meta["varies"] for x in node.all_input_nodes)
+        node.meta.setdefault("varies", varies or node.op == "placeholder")
+    fed = fed_by(graph, backward.outputs)
+    calls = (node for node in graph.nodes if node.op != "placeholder")
+    results = iter(outputs_of(graph))
+    return dataclasses.replace(
+        backward,
+        graph=graph,
+        boundary=next(n for n in calls if n in fed or n.meta.get("late") or n.op == "output"),
+        forward=[next(results) for _ in backward.forward],
+        gradients=dict(zip(backward.gradients, results)),
+        totals=dict(zip(backward.totals, results)),
+    )
 
 
 def residuals(backward: Backward, written: Container[int]) -> list[fx.Node]:

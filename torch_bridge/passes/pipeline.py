@@ -5,15 +5,18 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
+from torch_bridge.capture.backward import Backward
 from torch_bridge.errors import BridgeError
 from torch_bridge.ir.graph import Spec, pruned
 from torch_bridge.ops.branching import branch, loop
 from torch_bridge.options import Options
+from torch_bridge.passes.attention import fuse_attention, long_attentions
 from torch_bridge.passes.batch_norm import fold_batch_norm
 from torch_bridge.passes.channels_last import channels_last
 from torch_bridge.passes.dump import dumper
 from torch_bridge.passes.epilogues import fuse_epilogues
 from torch_bridge.passes.hoist import hoist
+from torch_bridge.passes.partition import rewritten
 from torch_bridge.passes.precision import multiply_in_bfloat16, quantize_weights
 from torch_bridge.passes.products import prepare_products
 from torch_bridge.passes.rounding import keep_rounding
@@ -26,15 +29,17 @@ from torch_bridge.targets import Kernel, Target
 class Pass(NamedTuple):
     """`run(graph, weights)` gives a graph with the same outputs, and may change the one it gets."""
 
-    run: Callable[[fx.Graph, Container[Any]], fx.Graph]
+    run: Callable[..., fx.Graph]
     on_mesh: bool = False
     symbolic: bool = False  # Whether it takes symbolic sizes.
+    targeted: bool = False  # Whether `run` takes the target as well.
 
 
 PASSES = {
     "simplify": Pass(simplify, on_mesh=True),
     "shared_heads": Pass(share_heads),
     "used_rows": Pass(keep_used_rows),
+    "attention": Pass(fuse_attention, on_mesh=True, targeted=True),
     "batch_norm": Pass(fold_batch_norm),
     "channels_last": Pass(channels_last),
     "products": Pass(prepare_products),
@@ -88,20 +93,27 @@ def optimize(
     graph = after("captured", pruned(graph))
     for name in chosen(target, options, bool(weights)):
         if fixed or PASSES[name].symbolic:
-            graph = after(name, _throughout(PASSES[name], graph, weights))
+            graph = after(name, _throughout(PASSES[name], graph, weights, target))
     for name, run in (last or {}).items():
         graph = after(name, run(graph))
     return graph
 
 
-def _throughout(one: Pass, graph: fx.Graph, weights: Container[Any]) -> fx.Graph:
+def before_partition(backward: Backward, target: Target, options: Options) -> Backward:
+    """Both passes with their attention fused. Once cut, they would hand its squares over."""
+    if "attention" in chosen(target, options) and long_attentions(backward.graph, target):
+        return rewritten(backward, lambda graph: fuse_attention(graph, (), target))
+    return backward
+
+
+def _throughout(one: Pass, graph: fx.Graph, weights: Container[Any], target: Target) -> fx.Graph:
     """The graph after a pass over it and its branches and loops, which take weights as inputs."""
 
     def inner(argument: Any) -> Any:
         is_graph = isinstance(argument, fx.Graph)
-        return _throughout(one, pruned(argument), ()) if is_graph else argument
+        return _throughout(one, pruned(argument), (), target) if is_graph else argument
 
     for node in graph.nodes:
         if node.target is branch or node.target is loop:
             node.args = fx.node.map_aggregate(node.args, inner)
-    return one.run(graph, weights)
+    return one.run(graph, weights, *[target] * one.targeted)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from torch_bridge.ir.graph import pruned
+from torch_bridge.ir.graph import pruned, pullback
 from torch_bridge.passes.editing import Editor, calls, shape
 
 aten = torch.ops.aten
@@ -32,6 +32,8 @@ def share_heads(graph: fx.Graph, weights: Any = ()) -> fx.Graph:
         if not calls(node, aten.scaled_dot_product_attention.default):
             continue
         query, key, value = node.args[:3]
+        if any(user.target is pullback for user in key.users):  # The two share their forward pass.
+            continue
         sources: Any = _unrepeated(key), _unrepeated(value)
         same_heads = shape(query)[:-2] == shape(key)[:-2] == shape(value)[:-2]
         if all(sources) and same_heads and shape(sources[0])[1] == shape(sources[1])[1]:

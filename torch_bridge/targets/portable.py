@@ -18,7 +18,7 @@ PORTABLE = Target(
     },
     narrow_products=("bfloat16", "float16"),
     narrow_convolutions=("bfloat16", "float16"),
-    passes=("simplify", "shared_heads", "used_rows", "rounding"),
+    passes=("simplify", "shared_heads", "used_rows", "attention", "rounding"),
     kernels=(),
     asked_kernels=(),
     long_attention=2048 * 2048,

@@ -18,6 +18,7 @@ from torch_bridge.drivers.calling.forward import Forward
 from torch_bridge.errors import BridgeError
 from torch_bridge.ir.graph import inputs_of
 from torch_bridge.passes import partition
+from torch_bridge.passes.pipeline import before_partition
 from torch_bridge.stages import Call, Program, execute
 from torch_bridge.state.convert import CPU, to_torch
 from torch_bridge.state.slot import torch_version
@@ -43,6 +44,8 @@ class Gradients:
         """The forward program that also returns the residuals."""
         if self._keeping is None:
             written = {write.source for write in self.forward.trace.writes}
+            target = call.core.compiler.target()
+            self.backward = before_partition(self.backward, target, call.core.options)
             self._kept = partition.residuals(self.backward, written)
             graph = partition.forward_graph(self.backward, self._kept)
             self._keeping = self.forward.program(call, graph, hoist=False)

@@ -1,5 +1,6 @@
 """A trace as a JAX function whose gradient is the backward pass that PyTorch runs for it."""
 
+import dataclasses
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -10,12 +11,14 @@ from jax.custom_derivatives import SymbolicZero
 from jax.sharding import NamedSharding, PartitionSpec
 from torch import fx
 
-from torch_bridge.capture.backward import COTANGENT
+from torch_bridge.capture.backward import COTANGENT, Backward
 from torch_bridge.capture.trace import Trace
 from torch_bridge.errors import BridgeError
 from torch_bridge.ir.graph import inputs_of, outputs_of
 from torch_bridge.passes import partition
+from torch_bridge.passes.pipeline import before_partition
 from torch_bridge.stages.compiler import Compiler
+from torch_bridge.targets import Target
 from torch_bridge.xla.status import Status, raise_failure
 
 Arrays = dict[int, jax.Array]  # By the number of the input.
@@ -25,11 +28,12 @@ Arrays = dict[int, jax.Array]  # By the number of the input.
 class _Pass:
     """The trace that one pattern of differentiated inputs got, cut for its backward pass."""
 
-    def __init__(self, trace: Trace, sources: Mapping[int, int], inputs: Collection[int]) -> None:
-        assert trace.backward is not None
-        if trace.backward.error is not None:
-            raise trace.backward.error
-        self.trace, self.backward = trace, trace.backward
+    def __init__(
+        self, trace: Trace, backward: Backward, sources: Mapping[int, int], inputs: Collection[int]
+    ) -> None:
+        if backward.error is not None:
+            raise backward.error
+        self.trace, self.backward = trace, backward
         self.sources, self.inputs = sources, inputs
         self.kept = partition.residuals(self.backward, ())  # Arrays keep their old values.
 
@@ -48,7 +52,7 @@ class Differentiable:
         recapture: Callable[[Collection[int]], tuple[Trace, Mapping[int, int]]],
     ) -> None:
         self._trace, self._compiler, self._recapture = trace, compiler, recapture
-        self._target = compiler.target()
+        self._target = _target(compiler)
         self._status = Status()  # It has the conditions of every graph lowered so far.
         self.sources = [node.meta["source"] for node in inputs_of(trace.graph)]
 
@@ -89,7 +93,10 @@ class Differentiable:
         trace, sources = self._recapture(wanted)
         if _specs(trace) != _specs(self._trace):
             raise _differs()
-        cut = None if trace.backward is None else _Pass(trace, sources, wanted)
+        cut = None
+        if trace.backward is not None:
+            backward = before_partition(trace.backward, self._target, self._compiler.options)
+            cut = _Pass(trace, backward, sources, wanted)
         graph = trace.graph if cut is None else partition.forward_graph(cut.backward, cut.kept)
         outputs, status = self._run(graph, arrays, key)
         residuals = outputs[len(outputs_of(trace.graph)) :]
@@ -123,6 +130,16 @@ class Differentiable:
             earlier = gradients[number]
             gradients[number] = gradient if earlier is None else earlier + gradient
         return gradients, None
+
+
+def _target(compiler: Compiler) -> Target:
+    """The caller may split a program over several devices, and XLA cannot split a kernel."""
+    target, place, options = compiler.target(), compiler.placement, compiler.options
+    alone = place.is_absent or jax.device_count() == 1
+    if alone or place.mesh is not None or options.kernels != "auto":
+        return target
+    in_xla = place.target.under(dataclasses.replace(options, kernels="xla"), "highest")
+    return dataclasses.replace(target, kernels=in_xla.kernels)
 
 
 @jax.custom_jvp
