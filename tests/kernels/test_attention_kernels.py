@@ -26,7 +26,7 @@ from torch import nn
 
 import torch_bridge as tb
 from torch_bridge import BridgeError, JittableModule
-from torch_bridge.kernels import dropout
+from torch_bridge.kernels import dropout, shipped
 from torch_bridge.targets import Kernel
 
 sweep = pytest.mark.sweep
@@ -133,6 +133,18 @@ def test_cudnn_is_asked_for_the_same_mask(name):
     check("cudnn", masked(name, enable_gqa=True), *inputs, rising_ids(1, 100))
 
 
+def test_cudnn_is_used_where_it_is_installed():
+    inputs = tensors((1, 4, 256, 64), *[(1, 2, 256, 64)] * 2, dtype=torch.bfloat16)
+    call = masked("window", enable_gqa=True), *inputs, rising_ids(1, 256)
+    version = "jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version"
+    with mock.patch(version, side_effect=RuntimeError("cuDNN is not detected.")):
+        assert "triton" in lowered_for("cuda", *call)
+    with mock.patch(version, return_value=91200):
+        text = lowered_for("cuda", *call)
+    shipped._jitted.clear_cache()
+    assert "__cudnn$fmhaSoftmaxBackward" in text and "triton" not in text
+
+
 @st.composite
 def calls(draw):
     torch.manual_seed(draw(st.integers(0, 99)))
@@ -179,7 +191,7 @@ def test_dropout_draws_what_the_generic_rule_draws(form):
 
 def test_hashed_coins_are_fair_and_independent():
     words = dropout.words(jax.random.key(0), (4, 512, 512))
-    coins = np.asarray(dropout.coins(*words, keep=0.7)) - 0.7
+    coins = np.asarray(dropout.coins(0.7, *words)) - 0.7
     limit = 5 * 0.21 / 1024  # Five standard deviations of a mean of products.
     assert abs(coins.mean()) < 5 * 0.21**0.5 / 1024
     for axes in ((0,), (1,), (2,), (1, 2)):

@@ -115,7 +115,7 @@ class _Tiles:
         """A tile after dropout."""
         if (keep := self.scoring.keep) == 1:
             return tile
-        kept = coins(*(jnp.broadcast_to(words, tile.shape) for words in leaves[-2:]), keep=keep)
+        kept = coins(keep, *(jnp.broadcast_to(words, tile.shape) for words in leaves[-2:]))
         return jnp.where(kept, tile * self.number(1 / keep), self.number(0))
 
     def slopes(self, position: Position, tiles: Sequence[Array], of: int | None = None) -> Any:

@@ -27,7 +27,7 @@ def words(key: Array, shape: Sequence[int]) -> list[Array]:
     return [lax.bitcast_convert_type(bits, np.int32) for bits in drawn]
 
 
-def coins(rows: Array, columns: Array, keep: float) -> Array:
+def coins(keep: float, rows: Array, columns: Array) -> Array:
     """True with the probability `keep`."""
     mixed = (rows ^ columns) * _FACTORS[0]
     mixed = (mixed ^ lax.shift_right_logical(mixed, np.int32(15))) * _FACTORS[1]

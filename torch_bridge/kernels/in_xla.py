@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from torch_bridge.kernels.sweep import Position, Sweep
+from torch_bridge.xla.varying import vary, varying
 
 
 def run_in_xla(sweep: Sweep) -> list[Array]:
@@ -36,7 +37,8 @@ def run_in_xla(sweep: Sweep) -> list[Array]:
                 tiles = (tile(position, *matrix) for matrix in matrices[:split])
                 return list(sweep.step(position, carried, *tiles))
 
-            carried = lax.fori_loop(*sweep.steps(here, spans), step, sweep.first())
+            first = [vary(x, varying(arrays)) for x in sweep.first()]
+            carried = lax.fori_loop(*sweep.steps(here, spans), step, first)
             results = sweep.finish(carried, *(tile(here, *matrix) for matrix in matrices[split:]))
             return [result.astype(dtype) for result, (dtype, _) in zip(results, sweep.outputs)]
 

@@ -58,10 +58,11 @@ class Cudnn(_Shipped):
     def compute(self, query: Array, key: Array, value: Array, *leaves: Array) -> Array:
         queries, keys = query.shape[2], key.shape[2]
         band, _ = self.scoring.band(queries, keys)
+        scale, _ = self.scoring.scale_and_cap() or (1, None)
         windowed = band.low > 1 - queries
         return jax.nn.dot_product_attention(
-            *(x.swapaxes(1, 2) for x in (query, key, value)),  # type: ignore[call-overload]
-            scale=(self.scoring.scale_and_cap() or ())[0],
+            *(x.swapaxes(1, 2) for x in (query, key, value)),
+            scale=scale,
             is_causal=band.high < keys - 1,
             local_window_size=(-band.low, 0) if windowed else None,
             implementation="xla" if self.interpreted else "cudnn",
@@ -102,7 +103,10 @@ class Splash(_Shipped):
         mask = splash.LocalMask(padded, window, 0) if low or high else splash.FullMask(padded)
         rows, columns = (min(block, SPLASH_BLOCKS[1]) for block in blocks)
         # The fused backward pass would keep a gradient of all queries for each block of keys.
-        sizes = splash.BlockSizes(*blocks, columns, rows, columns, columns, rows, columns)
+        sizes = splash.BlockSizes(
+            blocks[0], blocks[1], block_kv_compute=columns, block_q_dkv=rows, block_kv_dkv=columns,
+            block_q_dq=rows, block_kv_dq=columns,
+        )  # fmt: skip
         kernel = splash.make_splash_mha_single_device(
             splash.MultiHeadMask([mask] * heads),
             block_sizes=sizes,

@@ -57,7 +57,7 @@ def _attend(
     total = select(lax.eq(total, cast(0, dtype)), 1, total, dtype)
     if dropout:
         if is_hashed(scores.shape, 1 - dropout):
-            keep = coins(*words(ctx.key(), scores.shape), keep=1 - dropout)
+            keep = coins(1 - dropout, *words(ctx.key(), scores.shape))
         else:
             keep = jax.random.uniform(ctx.key(), scores.shape, np.float32) >= dropout
         weights = select(keep, weights * (1 / (1 - dropout) if dropout < 1 else 0), 0, dtype)

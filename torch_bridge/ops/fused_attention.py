@@ -19,10 +19,11 @@ from torch_bridge.ops.arrays import broadcast, select
 from torch_bridge.ops.kernels import backend_of, with_rank
 from torch_bridge.ops.registry import Context, rule
 from torch_bridge.targets import Kernel, Target
+from torch_bridge.xla.varying import vary, varying
 
 LARGEST_POSITION, MOST_SUMS = 2**26, 16  # So that no sum in a mask leaves 32 bits.
 _WIDEST_HEAD = 256  # A tile holds whole heads, and has to fit into fast memory.
-_SHIPPED = {Kernel.SPLASH_ATTENTION: Splash, Kernel.CUDNN_ATTENTION: Cudnn}
+_SHIPPED: dict[Kernel, Any] = {Kernel.SPLASH_ATTENTION: Splash, Kernel.CUDNN_ATTENTION: Cudnn}
 
 
 def fused_attention(
@@ -46,7 +47,8 @@ def fused_attention(
                 query = select(fits, query, np.nan, query.dtype)
     if scoring.keep < 1:
         leaves += dropout.words(ctx.key(), (*ctx.shape[:-1], key.shape[-2]))
-    arrays = [flat(x) for x in (query, key, value, *leaves)]
+    arrays = [query, key, value, *leaves]
+    arrays = [flat(vary(x, varying(arrays))) for x in arrays]
     return _kernel(ctx, scoring, arrays)(*arrays).reshape(ctx.shape)
 
 
@@ -72,8 +74,8 @@ def _kernel(ctx: Context, scoring: Scoring, arrays: Sequence[Array]) -> Callable
     """The target's first kernel that takes the call. Blocks in plain XLA take any."""
     target, backend = ctx.target, backend_of(ctx)
     dtypes = {x.dtype.name for x in arrays} | {term.dtype for term in scoring.terms()}
-    narrow = max(x.shape[3] for x in arrays[:3]) <= _WIDEST_HEAD
-    for kind in target.kernels if narrow and dtypes <= {"int32", *target.pallas_dtypes} else ():
+    fits = max(x.shape[3] for x in arrays[:3]) <= _WIDEST_HEAD and not varying(arrays)
+    for kind in target.kernels if fits and dtypes <= {"int32", *target.pallas_dtypes} else ():
         if kind is Kernel.TILED_ATTENTION:
             return _on_each_device(target, Attention(backend, scoring), arrays)
         if kind in _SHIPPED:

@@ -127,7 +127,7 @@ def _scoring(node: fx.Node, call: _Call, reads_mask: bool) -> Any:
     return scoring_and_leaves(formula, call.scores, keep=1.0 - call.dropout)
 
 
-def _replace(node: fx.Node, args: tuple[Any, ...]) -> None:
+def _replace(node: Any, args: tuple[Any, ...]) -> None:
     if node.target is pullback:
         node.args = (fused_attention, args, {}, *node.args[3:])
     elif node.target is _FLASH_BACKWARD:

@@ -120,12 +120,11 @@ class Reader:
             raise Opaque  # The booleans that are made from a square of integers take less room.
         return leaf(place(node)) if square else _line(place(node))
 
-    def _view(self, node: fx.Node, place: Place) -> Term | None:
-        name, edit = kind(node), self._edit
-        source: Any = node.args[0] if node.args else None
+    def _view(self, node: Any, place: Place) -> Term | None:
+        name, edit, source = kind(node), self._edit, node.args[0] if node.args else None
 
         def sliced(x: fx.Node) -> fx.Node:
-            axis = node.args[1] % len(shape(node)) - len(shape(node))  # type: ignore[operator]
+            axis = node.args[1] % len(shape(node)) - len(shape(node))
             if -axis > len(sizes := list(shape(x))) or sizes[axis] == 1:
                 return x
             sizes[axis] = shape(node)[axis]
@@ -189,7 +188,7 @@ class Reader:
         if of == torch.bool and (op := (_LOGIC | {"mul": "and", "add": "or"}).get(name)):
             return make(op, own, *operands(of, *args))
         if name == "_to_copy":
-            return cast(*operands(of, args[0]), own)
+            return cast(self._operand(args[0], of, place), own)
         if name in ("where", "masked_fill"):
             condition, *cases = args if name == "where" else (*args[1:], args[0])
             return make("where", own, *operands(torch.bool, condition), *operands(of, *cases))

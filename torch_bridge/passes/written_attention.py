@@ -58,7 +58,7 @@ def _origin(node: Any) -> tuple[Any, bool]:
     return node, flipped
 
 
-def _are_transposes(one: fx.Node, other: fx.Node) -> bool:
+def _are_transposes(one: Any, other: Any) -> bool:
     origin, flipped = _origin(one)
     return _origin(other) == (origin, not flipped)
 
@@ -224,8 +224,8 @@ def fuse_written(softmax: fx.Node, pays: Callable[..., bool]) -> None:
 
     edit = Editor(min(node for node in (match.result, first) if node))
     factors[1] = edit.transpose(factors[1])
-    args = (*(entering(x, edit) for x in factors), leaves, scoring)
-    stream = {} if match.stream is None else {"stream": match.stream}
+    args: Any = (*(entering(x, edit) for x in factors), leaves, scoring)
+    stream: Any = {} if match.stream is None else {"stream": match.stream}
     if match.result is not None:
         spec = Spec((*match.scores[:-1], shape(match.value)[-1]), of)
         fused = edit.add(fused_attention, spec, *args)

@@ -20,6 +20,7 @@ from torch_bridge.passes.pipeline import before_partition
 from torch_bridge.stages.compiler import Compiler
 from torch_bridge.targets import Target
 from torch_bridge.xla.status import Status, raise_failure
+from torch_bridge.xla.varying import vary, varying
 
 Arrays = dict[int, jax.Array]  # By the number of the input.
 
@@ -67,8 +68,8 @@ class Differentiable:
     def __call__(self, arrays: Arrays, key: Any) -> dict[int, jax.Array]:
         """The trace's results and written values, by their positions among its outputs."""
         # A gradient has to vary over the same axes of a shard_map as its input does.
-        axes = _varying(jax.tree.leaves((arrays, key)))
-        arrays = {n: _vary(x, axes) if _is_inexact(x) else x for n, x in arrays.items()}
+        axes = varying(jax.tree.leaves((arrays, key)))
+        arrays = {n: vary(x, axes) if _is_inexact(x) else x for n, x in arrays.items()}
         outputs, status = _with_automatic_axes(self._function, arrays, key)
         if self._status.conditions:
             if self._compiler.placement.is_absent and isinstance(status, jax.core.Tracer):
@@ -126,7 +127,7 @@ class Differentiable:
         for leaf, gradient in zip(numbers, outputs):
             number = cut.sources.get(leaf, leaf)
             gradient = jnp.conj(gradient).astype(arrays[number].dtype)
-            gradient = _vary(gradient, _varying([arrays[number]]))
+            gradient = vary(gradient, varying([arrays[number]]))
             earlier = gradients[number]
             gradients[number] = gradient if earlier is None else earlier + gradient
         return gradients, None
@@ -175,15 +176,6 @@ def _specs(trace: Trace) -> list[tuple[Any, torch.dtype]]:
 
 def _is_inexact(array: Any) -> bool:
     return bool(jnp.issubdtype(array.dtype, jnp.inexact))
-
-
-def _varying(arrays: list[Any]) -> frozenset[Any]:
-    return frozenset().union(*(jax.typeof(array).manual_axis_type.varying for array in arrays))
-
-
-def _vary(array: Any, axes: frozenset[Any]) -> Any:
-    missing = axes and axes - _varying([array])
-    return jax.lax.pcast(array, tuple(missing), to="varying") if missing else array
 
 
 def _with_automatic_axes(function: Any, arrays: Arrays, key: Any) -> Any:
