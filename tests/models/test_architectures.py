@@ -7,6 +7,7 @@ import pytest
 import torch
 from architectures import ARCHITECTURES
 from helpers import same
+from kernel_cases import attention_of
 
 from torch_bridge import BridgeWarning, JittableModule
 from torch_bridge.signature.template import Flattener
@@ -65,6 +66,18 @@ def test_architecture(name):
         pytest.xfail(f"right, but by a fallback: {slow[0]}")
     assert not slow, slow
     assert not fast.stats.eager_calls and not fast.stats.host_operators
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", sorted(ARCHITECTURES.keys() - FALLBACKS.keys()))
+@torch.no_grad()
+def test_architecture_with_its_attention_fused(name):
+    model, args, kwargs = ARCHITECTURES[name]()
+    if len(name) % 2 and hasattr(model, "set_attn_implementation"):
+        model.set_attn_implementation("eager")
+    with attention_of("cpu"):
+        got = JittableModule(copy.deepcopy(model))(*args, **kwargs)
+    assert_same_output(got, model(*args, **kwargs))
 
 
 def test_the_sweep_is_wide_and_nearly_free_of_fallbacks():

@@ -121,7 +121,8 @@ class Reader:
         return leaf(place(node)) if square else _line(place(node))
 
     def _view(self, node: Any, place: Place) -> Term | None:
-        name, edit, source = kind(node), self._edit, node.args[0] if node.args else None
+        name, edit = kind(node), self._edit
+        source: Any = node.args[0] if node.args else None
 
         def sliced(x: fx.Node) -> fx.Node:
             axis = node.args[1] % len(shape(node)) - len(shape(node))
