@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from torch_bridge.functional import to_jax as to_jax
     from torch_bridge.interop import extract_jax as extract_jax
     from torch_bridge.module import JittableModule as JittableModule
+    from torch_bridge.planning.entry import plan as plan
 
 # Imported on first use, so that importing is quick and `load` works without torch.
 _HOMES = {
@@ -20,6 +21,7 @@ _HOMES = {
     "extract_jax": "interop",
     "jax_op": "extension.jax_op",
     "load": "drivers.export.loader",
+    "plan": "planning.entry",
     "register_rule": "extension.rules",
     "to_jax": "functional",
     "verify": "diagnosis.verify",

@@ -49,9 +49,14 @@ def _setting(config: Any, names: str, default: Any) -> Any:
     return next(filter(None, (getattr(config, name, None) for name in names.split())), default)
 
 
+def positions_of(config: Any) -> int:
+    """The longest text that a configuration provides for, or 0 if it names none."""
+    return _setting(config, "max_target_positions max_position_embeddings", 0)
+
+
 def _tokens(config: Any, length: int) -> torch.Tensor:
     # Some models count positions from 2, and special tokens are at the ends of a vocabulary.
-    positions = _setting(config, "max_target_positions max_position_embeddings", 0)
+    positions = positions_of(config)
     length = min(length, positions - 2) if positions > 2 else length
     vocabulary = _setting(config, "vocab_size", 2)
     ids = torch.randint(vocabulary // 4, vocabulary // 2 + 1, (1, length))

@@ -1,8 +1,10 @@
 """Loads a transformers model from a folder or the hub: safetensors only, and none of its code."""
 
+import contextlib
 import importlib.util
 import json
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -22,12 +24,36 @@ class Unavailable(BridgeError):
 
 def load_pretrained(name: str) -> torch.nn.Module:
     """The model in a folder or under a name on the hub, in float32 and in eval mode."""
+    settings = fetch_settings(name)
+    model_class, config = _architecture(name, settings)
+    weights = _weights(name)
+    with _building(name):
+        # Given a path, transformers would follow the folder's indexes and adapters to pickles.
+        return model_class.from_pretrained(
+            None, config=config, state_dict=weights, dtype=torch.float32
+        )
+
+
+def without_weights(name: str, settings: dict[str, Any], dtype: Any) -> torch.nn.Module:
+    """The model of a configuration on the meta device, by default in the dtype that it names."""
+    model_class, config = _architecture(name, settings)
+    dtype = dtype or config.dtype or config.get_text_config().dtype or torch.float32
+    with _building(name), torch.device("meta"):
+        return model_class._from_config(config, dtype=dtype).eval()
+
+
+def fetch_settings(name: str) -> dict[str, Any]:
+    """What a model's config.json holds. No other file is fetched."""
     if importlib.util.find_spec("transformers") is None:
         raise Unavailable(*missing_extra(f"loading {name}", "transformers", "hf").args)
     config_file = _fetch(name, _CONFIG)
     if config_file is None:
         raise BridgeError(f"{name} has no {_CONFIG}, so it is not a transformers model. {_FACTORY}")
-    settings = _read_json(config_file)
+    return _read_json(config_file)
+
+
+def _architecture(name: str, settings: dict[str, Any]) -> tuple[Any, Any]:
+    """The model's class, and its configuration."""
     import transformers
 
     if str(settings.get("model_type")) not in transformers.CONFIG_MAPPING:
@@ -37,16 +63,17 @@ def load_pretrained(name: str) -> torch.nn.Module:
         )
     if "quantization_config" in settings:
         raise BridgeError(f"{name} is quantized, which JAX cannot run. Use its unquantized form")
-    weights = _weights(name)
-    try:
+    with _building(name):
         config = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(_local(settings))
         named = (getattr(transformers, str(kind), None) for kind in config.architectures or ())
         fitting = (kind for kind in named if getattr(kind, "config_class", None) is type(config))
-        model_class = next(fitting, None) or transformers.MODEL_MAPPING[type(config)]
-        # Given a path, transformers would follow the folder's indexes and adapters to pickles.
-        return model_class.from_pretrained(
-            None, config=config, state_dict=weights, dtype=torch.float32
-        )
+        return next(fitting, None) or transformers.MODEL_MAPPING[type(config)], config
+
+
+@contextlib.contextmanager
+def _building(name: str) -> Iterator[None]:
+    try:
+        yield
     except Exception as error:
         raise BridgeError(f"transformers cannot build {name}: {error}. {_FACTORY}") from error
 

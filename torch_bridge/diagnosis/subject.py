@@ -1,9 +1,10 @@
 """Turns the MODEL of a command into a module and a call of it."""
 
+import operator
 import os
 import pkgutil
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -38,30 +39,43 @@ class Subject(NamedTuple):
 
 def find_subject(name: str, inputs: Sequence[str] = ()) -> Subject:
     """For a name on the hub, a folder or "package.module:factory". `inputs` replace its own."""
-    described = list(map(described_input, inputs))
-    if re.fullmatch(r"[\w.]+:[\w.]+", name) and not os.path.isdir(name):
-        model, args, kwargs = _from_factory(name)
-    elif os.path.isfile(name):
+    described = described_inputs(inputs)
+    model, args, kwargs = (
+        from_factory(name) if is_factory(name) else (load_pretrained(name), (), {})
+    )
+    if inputs:
+        args, kwargs = described
+    return Subject(name, model, args, kwargs if args or kwargs else example_inputs(model))
+
+
+def described_inputs(texts: Sequence[str]) -> tuple[Any, Any]:
+    """The arguments and keyword arguments that the options --input describe."""
+    described = list(map(described_input, texts))
+    args = tuple(tensor for keyword, tensor in described if keyword is None)
+    return args, {keyword: tensor for keyword, tensor in described if keyword is not None}
+
+
+def is_factory(name: str) -> bool:
+    """Whether a MODEL names a function, and not a folder or a model on the hub."""
+    if os.path.isfile(name):
         raise BridgeError(
             f"{name} is a file. Pass a folder with config.json and model.safetensors, a name on "
             "the Hugging Face hub, or package.module:function"
         )
-    else:
-        model, args, kwargs = load_pretrained(name), (), {}
-    if described:
-        args = tuple(tensor for keyword, tensor in described if keyword is None)
-        kwargs = {keyword: tensor for keyword, tensor in described if keyword is not None}
-    return Subject(name, model, args, kwargs if args or kwargs else example_inputs(model))
+    return bool(re.fullmatch(r"[\w.]+:[\w.]+", name)) and not os.path.isdir(name)
 
 
-def _from_factory(name: str) -> tuple[nn.Module, tuple[Any, ...], dict[str, Any]]:
+def from_factory(
+    name: str, call: Callable[[Any], Any] = operator.call
+) -> tuple[nn.Module, tuple[Any, ...], dict[str, Any]]:
+    """The model and any arguments that `call(factory)` gives."""
     try:
         factory = pkgutil.resolve_name(name)
     except (ImportError, AttributeError, ValueError) as error:
         raise BridgeError(
             f"cannot import {name}: {error}. The module has to be installed, or in this folder"
         ) from None
-    made = factory() if callable(factory) and not isinstance(factory, nn.Module) else factory
+    made = call(factory) if callable(factory) and not isinstance(factory, nn.Module) else factory
     match made:
         case nn.Module():
             return made, (), {}

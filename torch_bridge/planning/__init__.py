@@ -1,0 +1,1 @@
+"""Will it fit? Compiles a model for chips that are not there, in a process of its own."""
