@@ -121,7 +121,7 @@ def test_a_gpu_that_jax_would_not_fill_gets_a_note(here):
         (mlp, {"inputs": 3}, "inputs takes a tensor"),
         (mlp, {}, "cannot infer inputs"),
         (mlp, {"inputs": torch.ones(4), "tokens": 8}, "has its own"),
-        (mlp, {"inputs": torch.ones(4, 4), "target": "v5e-4", "sharding": "all"}, "is not 'data'"),
+        (mlp, {"sharding": "all"}, "is not 'data'"),
         (mlp, {"inputs": torch.ones(3, 4), "target": "v5e-4", "train": True}, "does not divide"),
         (lambda: 3, {}, "not int"),
         (lambda: __file__, {}, "is a file"),

@@ -26,7 +26,7 @@ class Subject(NamedTuple):
     def __str__(self) -> str:
         def show(value: Any) -> str:
             if not isinstance(value, torch.Tensor):
-                return type(value).__name__
+                return str(value) if isinstance(value, bool) else type(value).__name__
             return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
 
         inputs = [*map(show, self.args), *(f"{k}={show(v)}" for k, v in self.kwargs.items())]

@@ -41,7 +41,7 @@ def plan(
         model: A module, plain or wrapped, on any device; a folder with a config.json; a name on
             the Hugging Face hub; or "package.module:factory". It is not changed.
         target: A chip such as "v5e" or "h100", or several, as in "v5e-8".
-        tokens: The length of each text. By default 1024, or what the model's positions allow.
+        tokens: The length of each text. By default 1024, or less if the model has few positions.
         batch: The examples on all chips together. By default one for each chip.
         inputs: In the place of those two: a tensor, a tuple of arguments or a dict of keywords.
         train: Plan a train step with AdamW, and not a call under `torch.no_grad()`.
@@ -55,6 +55,8 @@ def plan(
             raise BridgeError(f"{name}={number!r} is not a positive integer")
     if remat and not train:
         raise BridgeError("remat saves the activations of a train step, so it needs train too")
+    if not isinstance(sharding, Mapping) and sharding not in (None, "fsdp", "data"):
+        raise BridgeError(f"sharding={sharding!r} is not 'data', 'fsdp', or a mapping of patterns")
     dtype_name = str(dtype).removeprefix("torch.")
     if dtype is not None and dtype_name not in _DTYPES:
         raise BridgeError(f"dtype={dtype!r} is not one of {_DTYPES}")

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import math
 from typing import Any
 
 import torch
@@ -65,7 +66,10 @@ def _inferred(model: nn.Module, request: Request, notes: list[str]) -> tuple[Any
     if request.tokens and not kwargs.keys() & set(_TEXTS):
         raise BridgeError(f"{type(model).__name__} takes no text, so leave out tokens")
     positions = positions_of(config.get_text_config())  # type: ignore[union-attr]
-    tokens = request.tokens or min(_TOKENS, positions if positions > 0 else _TOKENS)
+    # A power of two, since some models count positions from 2.
+    tokens = request.tokens or (
+        2 ** int(math.log2(positions)) if 0 < positions < _TOKENS else _TOKENS
+    )
     if 0 < positions < tokens:
         notes.append(f"the model's configuration provides for only {positions:,} positions")
     for name, x in kwargs.items():
