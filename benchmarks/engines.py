@@ -20,7 +20,7 @@ Call = Callable[[torch.Tensor], torch.Tensor]
 def _bridge(model: torch.nn.Module, x: torch.Tensor, **options: Any) -> Call:
     from torch_bridge import JittableModule
 
-    return JittableModule(model, **options)
+    return JittableModule(model, device=x.device.type, **options)
 
 
 def _inductor(model: torch.nn.Module, x: torch.Tensor) -> Call:
@@ -73,13 +73,15 @@ def _resident_megabytes() -> float:
     return pages * os.sysconf("SC_PAGE_SIZE") / 2**20
 
 
-def _serve(pipe: Any, engine: str, workload: str, cache: str) -> None:
+def _serve(pipe: Any, engine: str, workload: str, device: str, cache: str) -> None:
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
     os.environ.pop("TORCH_BRIDGE_CACHE_DIR", None)
     warnings.simplefilter("ignore")
     torch.set_grad_enabled(False)
+    # TF32 is PyTorch's default for convolutions on a GPU. The comparison is of float32.
+    torch.backends.cudnn.allow_tf32 = False
     try:
-        model, x = workloads.build(workload)
+        model, x = (part.to(device) for part in workloads.build(workload))
         made: list[Any] = []
         before = _resident_megabytes()
 
@@ -87,7 +89,7 @@ def _serve(pipe: Any, engine: str, workload: str, cache: str) -> None:
             made.append(ENGINES[engine](model, x))
             made.append(made[0](x))
 
-        report = {"first_call_s": timing.seconds(first), "output": made[1].numpy()}
+        report = {"first_call_s": timing.seconds(first), "output": made[1].cpu().numpy()}
         pipe.send(report)
         while calls := pipe.recv():
             made[0](x)
@@ -100,12 +102,12 @@ def _serve(pipe: Any, engine: str, workload: str, cache: str) -> None:
 class Worker:
     """An engine that has made its first call, from a cold start. `report` holds the outcome."""
 
-    def __init__(self, engine: str, workload: str) -> None:
+    def __init__(self, engine: str, workload: str, device: str) -> None:
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(["benchmarks.engines", "transformers.modeling_utils", "jax"])
         self._pipe, theirs = context.Pipe()
         self._cache = tempfile.TemporaryDirectory()
-        arguments = theirs, engine, workload, self._cache.name
+        arguments = theirs, engine, workload, device, self._cache.name
         self._process = context.Process(target=_serve, args=arguments)
         self._process.start()
         theirs.close()

@@ -1,6 +1,7 @@
 """Compares the bridge with eager PyTorch and its peers: first call, steady time and memory."""
 
 import argparse
+import os
 import statistics
 import sys
 import time
@@ -16,7 +17,10 @@ from benchmarks import timing, workloads
 from benchmarks.engines import ENGINES, Worker
 
 _TOLERANCE = 1e-4  # Of the output's scale, for engines that claim float32.
-_DEFAULT_ENGINES = ["eager", "bridge", "torchax", "torch.compile", "onnxruntime"]
+_DEFAULT_ENGINES = {
+    "cpu": ["eager", "bridge", "torchax", "torch.compile", "onnxruntime"],
+    "cuda": ["eager", "bridge", "torch.compile"],
+}
 
 
 def _work(name: str) -> dict[str, float]:
@@ -38,12 +42,14 @@ def _work(name: str) -> dict[str, float]:
     return {"flops": counter.get_total_flops(), "bytes": sum(read.values()), "weights_mb": weights}
 
 
-def compare(name: str, engines: list[str], rounds: int, progress: Any) -> dict[str, Any]:
+def compare(
+    name: str, engines: list[str], device: str, rounds: int, progress: Any
+) -> dict[str, Any]:
     """Each engine's report on one workload. Results are checked before anything is timed."""
     workers = {}
     for engine in engines:
         progress.set_description(f"{name}: {engine}")
-        workers[engine] = Worker(engine, name)
+        workers[engine] = Worker(engine, name, device)
         progress.update()
     if "error" in workers["eager"].report:
         sys.exit(f"cannot run {name}: {workers['eager'].report['error']}")
@@ -93,18 +99,27 @@ def main() -> None:
         "workloads", nargs="*", default=list(workloads.WORKLOADS), metavar="MODEL",
         help=f"a Hugging Face name or folder, or one of {', '.join(workloads.WORKLOADS)}",
     )  # fmt: skip
-    parser.add_argument("--engines", nargs="+", choices=ENGINES, default=_DEFAULT_ENGINES)
+    parser.add_argument("--engines", nargs="+", choices=ENGINES)
+    parser.add_argument("--device", choices=_DEFAULT_ENGINES, default="cpu")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--json", metavar="FILE")
     parser.add_argument("--chart", metavar="FILE", help="draw the speed-ups; needs matplotlib")
     options = parser.parse_args()
-    engines = list(dict.fromkeys(["eager", "bridge", *options.engines]))
-    rate, bandwidth = timing.matmul_rate(), timing.memory_bandwidth()
+    chosen = options.engines or _DEFAULT_ENGINES[options.device]
+    engines = list(dict.fromkeys(["eager", "bridge", *chosen]))
+    if options.device == "cpu":
+        rate, bandwidth = timing.matmul_rate(), timing.memory_bandwidth()
+    elif torch.cuda.is_available():
+        # For the engines' processes, which share the card.
+        os.environ.update(JAX_PLATFORMS="cuda,cpu", XLA_PYTHON_CLIENT_PREALLOCATE="false")
+        rate, bandwidth = timing.gpu_limits()
+    else:
+        parser.error(f"torch {torch.__version__} cannot use a GPU here; pass --device cpu")
     print(f"{timing.machine()}\n{rate / 1e9:.0f} GFLOP/s, {bandwidth / 1e9:.1f} GB/s")
     results = {}
     with tqdm(total=len(options.workloads) * len(engines), disable=None) as progress:
         for name in options.workloads:
-            reports = compare(name, engines, options.rounds, progress)
+            reports = compare(name, engines, options.device, options.rounds, progress)
             work = _work(name)
             limit = max(work["flops"] / rate, work["bytes"] / bandwidth)
             results[name] = {**work, "limit_ms": limit * 1e3, "engines": reports}

@@ -15,10 +15,19 @@ from typing import Any
 _SETTLE = 0.2  # Seconds for the last engine's worker threads to stop spinning.
 
 
+def _synchronize() -> None:
+    """This waits for every stream of the device, JAX's too."""
+    torch = sys.modules.get("torch")
+    if torch is not None and torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+
+
 def seconds(call: Callable[[], Any]) -> float:
-    """The time that one call takes."""
+    """The time that one call takes, with what it leaves running on the GPU."""
+    _synchronize()
     start = time.perf_counter()
     call()
+    _synchronize()
     return time.perf_counter() - start
 
 
@@ -68,6 +77,14 @@ def memory_bandwidth() -> float:
     return tensor.nbytes / _best(calls)
 
 
+def gpu_limits() -> tuple[float, float]:
+    """Those two rates for the GPU, by PyTorch."""
+    import torch
+
+    square, long = torch.randn(8192, 8192, device="cuda"), torch.ones(2**28, device="cuda")
+    return 2 * len(square) ** 3 / _best([lambda: square @ square]), long.nbytes / _best([long.sum])
+
+
 def _best(calls: Any) -> float:
     times = []
     for call in calls:
@@ -93,6 +110,9 @@ def machine() -> dict[str, Any]:
     vectors = [flag for flag in ("amx_bf16", "avx512f", "avx2") if flag in text]
     versions = {name: metadata.version(name) for name in ("torch", "jax")}
     processor = names[0] if names else platform.processor()
+    torch = sys.modules.get("torch")
+    if torch is not None and torch.cuda.is_initialized():
+        processor += f" with {torch.cuda.get_device_name()}"
     return {"processor": processor, "vectors": vectors, "cores": os.cpu_count(), **versions}
 
 

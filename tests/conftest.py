@@ -5,6 +5,9 @@ os.environ["XLA_FLAGS"] = (
     os.environ.get("XLA_FLAGS", "") + " --xla_force_host_platform_device_count=8"
 )
 os.environ.pop("TORCH_BRIDGE_CACHE_DIR", None)
+# The tests assume the CPU. With a GPU, `./run test` has a second round, for those that do not.
+os.environ["JAX_PLATFORMS"] = "cuda,cpu" if os.environ.get("TORCH_BRIDGE_TEST_GPU") else "cpu"
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import graph_checker
 import pytest
@@ -12,7 +15,19 @@ import torch
 
 from torch_bridge.passes import pipeline
 
+ON_GPU = os.environ["JAX_PLATFORMS"] != "cpu"
+FOR_ANY_DEVICE = {"test_architectures.py", "test_default_device.py", "test_opinfo.py"}
+
 pipeline.observers.append(graph_checker.check)
+if ON_GPU:
+    torch.backends.cudnn.allow_tf32 = False  # The tolerances are those of float32.
+
+
+def pytest_collection_modifyitems(config, items):
+    if ON_GPU:
+        others = [item for item in items if item.path.name not in FOR_ANY_DEVICE]
+        items[:] = [item for item in items if item.path.name in FOR_ANY_DEVICE]
+        config.hook.pytest_deselected(items=others)
 
 
 @pytest.fixture(autouse=True)
