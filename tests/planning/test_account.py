@@ -28,8 +28,10 @@ TPU = f"""HloModule jit_program, is_scheduled=true
 }}
 
 %body.1 (s: (s32[], bf16[8])) -> (s32[], bf16[8]) {{
+  %own = (f32[8]{{0}}, f32[8]{{0}}) custom-call(%x), custom_call_target="tpu_custom_call", notes={{
+"about":"a kernel, over several lines"
+}}, metadata={{}}
   %fusion.2 = bf16[8]{{0:T(256)(2,1)}} fusion(%x), kind=kOutput, calls=%fused, {cycles(100)}
-  %kernel = (bf16[8]{{0:T(256)}}, f32[8]{{0}}) custom-call(%x), custom_call_target="tpu_custom_call"
 }}
 
 %condition.1 (s: (s32[], bf16[8])) -> pred[] {{

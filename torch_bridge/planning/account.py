@@ -10,7 +10,7 @@ import jax
 
 from torch_bridge.planning.chips import Chip
 
-_BLOCK = re.compile(r"^(ENTRY )?%(\S+) [^\n]*\{\n(.*?)^\}", re.MULTILINE | re.DOTALL)
+_BLOCK = re.compile(r"^(ENTRY )?%(\S+) [^\n]*\{\n(.*?)^\}$", re.MULTILINE | re.DOTALL)
 _OPERATOR = re.compile(r" = .*?[)\]}] ([a-z][\w-]*)\(")
 _EXCHANGE = re.compile(r"all-(gather|reduce|to-all)|reduce-scatter|collective-permute")
 _KERNEL = re.compile(r'custom_call_target="[^"]*(tpu_custom_call|triton|mosaic|__cu|cu[a-z]+_)')
