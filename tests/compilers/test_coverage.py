@@ -12,7 +12,6 @@ from opinfo_judge import _Call, name_of, operators
 from torch.utils import _pytree as pytree
 
 from torch_bridge import JittableModule
-from torch_bridge.targets import target_of
 
 pytestmark = [pytest.mark.compilers, pytest.mark.filterwarnings("ignore")]
 QUICK = {
@@ -31,7 +30,7 @@ def assert_compiles(device, model, args, kwargs):
     lowered = JittableModule(model, device=device).lower(*args, **kwargs)
     text = lowered.as_text()
     assert "callback" not in text and "stablehlo.send" not in text
-    if target_of(device).index_bits == 32:  # It emulates all 64-bit types.
+    if device.platform == "tpu":  # It would emulate float64.
         args, kwargs = copy.deepcopy((args, kwargs))
         seen = pytree.tree_leaves((args, kwargs, model(*args, **kwargs), model.state_dict()))
         if not any(getattr(x, "dtype", None) in (torch.float64, torch.complex128) for x in seen):
