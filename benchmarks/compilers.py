@@ -3,7 +3,7 @@
     scripts/with_compilers python -m benchmarks.compilers [LAYERS ...] [--target h100] [--json FILE]
 
 Nothing runs. The limit is the time of the products with weights at the chip's peak rate. An
-estimate that is marked + leaves out kernels or loops, so it is not comparable with one that is not.
+estimate that is marked + leaves out kernels, loops or some products; --json says which.
 """
 
 import argparse

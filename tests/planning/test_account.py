@@ -63,7 +63,20 @@ GPU = f"""%body (s: (s64[])) -> (s64[]) {{
   ROOT %going = pred[] fusion(%s), kind=kLoop, calls=%any
 }}
 
+%plain (a: bf16[8]) -> bf16[] {{
+  %a = bf16[8]{{0}} parameter(0)
+  %dot.1 = f32[] dot(%a, %a), lhs_contracting_dims={{0}}, rhs_contracting_dims={{0}}
+  ROOT %rounded = bf16[] convert(%dot.1)
+}}
+
+%mixed (b: bf16[8]) -> f32[] {{
+  %b = bf16[8]{{0}} parameter(0)
+  ROOT %dot.2 = f32[] dot(%b, %b), lhs_contracting_dims={{0}}, rhs_contracting_dims={{0}}
+}}
+
 ENTRY %main (x: f32[8]) -> f32[8] {{
+  %priced = bf16[] fusion(%y), kind=kCustom, calls=%plain, {costs("gemm", sol=100)}
+  %unpriced = f32[] fusion(%y), kind=kCustom, calls=%mixed, {costs("gemm", sol=4000)}
   %softmax = f32[8]{{0}} fusion(%x), kind=kCustom, {costs("__triton", a="2.5e+03", b=30, sol=0.01)}
   %five = (s64[]) while(%t), condition=%condition, body=%body, backend_config={{"known_trip_count":{{"n":"5"}}}}
   %some = (s64[]) while(%t), condition=%condition, body=%body
@@ -80,8 +93,12 @@ def test_a_tpus_cycles_count_for_each_round_and_the_longest_branch():
 
 def test_a_gpus_cost_models():
     seconds, left_out = read_estimate(GPU, hertz=1)
-    assert seconds == pytest.approx((30 + 5 * 4 + 4) / 1e6)
-    assert left_out == {"kernels": 1, "loops, after their first round": 1}
+    assert seconds == pytest.approx((100 + 30 + 5 * 4 + 4) / 1e6)
+    assert left_out == {
+        "kernels": 1,
+        "loops, after their first round": 1,
+        "products in float16 or in mixed types": 1,
+    }
 
 
 def test_no_estimate_is_not_zero():

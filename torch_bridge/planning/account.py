@@ -98,6 +98,8 @@ def read_estimate(text: str, hertz: float) -> Estimate:
             elif operator in ("call", "conditional", "async-start"):
                 inner = _named(r"to_apply|calls|\w+_computations?", line)
                 total += max(map(seconds, inner), default=0)
+            elif '"name":"sol"' in line and _is_unpriced_product(line, blocks):
+                left_out["products in float16 or in mixed types"] += 1
             elif (own := _own_seconds(line, hertz)) is not None:
                 total += own
             elif _KERNEL.search(line) and operator == "custom-call":
@@ -124,13 +126,23 @@ def _rounds(line: str, blocks: Mapping[str, str]) -> int | None:
     return int(bounds[0]) if len(bounds) == 1 and "direction=LT" in condition else None
 
 
+def _is_unpriced_product(line: str, blocks: Mapping[str, str]) -> bool:
+    """A GPU's table has bfloat16 and float32 only. Others come out many times too dear."""
+    body = "".join(blocks.get(name, "") for name in _named("calls", line))
+    if not (dot := re.search(r" dot\((%[\w.-]+)", body)):
+        return False
+    # It goes by what the whole fusion gives, so a sum in float32 that is rounded inside is known.
+    types = re.findall(rf"{re.escape(dot[1])} = (\w+)", body) + re.findall(r" = (\w+)", line)[:1]
+    return set(types) not in ({"bf16"}, {"f32"})
+
+
 def _own_seconds(line: str, hertz: float) -> float | None:
     if cycles := re.search(r'"estimated_cycles":"(\d+)"', line):
         return int(cycles[1]) / hertz
     if _KERNEL.search(line):
         return None
     # A GPU has several cost models, each far too high for some operators: most assume untuned
-    # tiles, and "sol" knows no small products. For a tiled reduction, that one has only a filler.
+    # tiles. For a tiled reduction, the one named "sol" has only a filler.
     costs = re.findall(r'"exec_time_us":([\d.e+-]+)[^{}]*"name":"([^"]*)"', line)
     unusable = "sol" if '"kind":"__triton"' in line else None
     return min((float(time) / 1e6 for time, model in costs if model != unusable), default=None)

@@ -59,5 +59,5 @@ class Plan:
         if self.seconds is None:
             return "time: the compiler gives no estimate for this program on this chip"
         text = f"time: {self.seconds * 1e3:,.2f} ms by the compiler's estimate; nothing was run"
-        lacking = ", ".join(f"{name} ({count})" for name, count in self.left_out.items())
+        lacking = "; ".join(f"{name} ({count})" for name, count in self.left_out.items())
         return f"{text}\n  that leaves out: {lacking}" if lacking else text
