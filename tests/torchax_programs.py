@@ -81,8 +81,8 @@ def test_a_moved_module_has_the_entries_and_the_results_of_torchax(either_mode):
 def test_tensors_pass_in_and_out_without_a_copy(monkeypatch):
     seen, run = [], Executable.run
 
-    def watched(self, arrays):
-        outputs = run(self, arrays)
+    def watched(self, arrays, *more):
+        outputs = run(self, arrays, *more)
         seen.extend([*arrays, *outputs])
         return outputs
 

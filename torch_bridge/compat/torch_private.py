@@ -72,6 +72,7 @@ lazy_clone = private("torch:_lazy_clone")
 storage_users = private("torch._C:_storage_Use_Count")
 to_dlpack = private("torch._C:_to_dlpack")
 storage_id = member("Storage._cdata")
+tensor_users = member("Tensor._use_count")
 version = member("Tensor._version")
 
 # Modules and nests

@@ -21,6 +21,7 @@ from torch_bridge.signature.template import Builder, Flattener
 from torch_bridge.stages import Core, Method, resolve
 from torch_bridge.state.convert import host_copy
 from torch_bridge.state.store import BUFFERS, PARAMS
+from torch_bridge.xla.devices import first_process_value
 from torch_bridge.xla.mode import is_outside_jax
 
 
@@ -213,7 +214,10 @@ def _run(core: Core, args: Any, kwargs: dict[str, Any], inputs: list[Any]) -> An
             BridgeWarning,
             stacklevel=4,
         )
-    return pure.make_pure_call(core, _on_state, [], args, kwargs, key_from_seed(draw_seed()))[0]
+    seed = draw_seed()
+    if not all(_is_traced(x) or getattr(x, "is_fully_addressable", True) for x in inputs):
+        seed = first_process_value(seed)
+    return pure.make_pure_call(core, _on_state, [], args, kwargs, key_from_seed(seed))[0]
 
 
 class Entries:

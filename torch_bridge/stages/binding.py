@@ -2,7 +2,7 @@
 
 import dataclasses
 import weakref
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -21,24 +21,29 @@ from torch_bridge.state.convert import host_copy, host_view
 from torch_bridge.state.slot import Slot
 from torch_bridge.state.store import Store
 from torch_bridge.state.watch import Contents
+from torch_bridge.xla.runner import private_copies
+
+MOST_COPIED = 2**27
 
 
 def bind(
-    call: Call, program: Program, extra: Mapping[Any, Any], given_up: Container[int]
-) -> list[Any]:
-    """A program's arguments. `given_up` has the numbers of the arguments that need no copy.
+    call: Call, program: Program, extra: Mapping[Any, Any], given_up: Container[int], ahead: bool
+) -> tuple[list[Any], bool]:
+    """A program's arguments, and whether they stay valid after the call, as `ahead` asks.
 
     `extra` has the sources that are not inputs of the call. A tree in it is in its place already.
+    `given_up` has the numbers of the arguments that need no copy.
     """
     store, placement = call.core.store, call.core.placement
     binding = store.bound.get(program)
-    if binding is None or not binding.fits(call):
-        binding = Binding(call, program)
+    if binding is None or not binding.fits(call) or (ahead and not binding.ahead):
+        binding = Binding(call, program, ahead)
         if not any(map(call.is_state, program.donated)):  # Donated state serves one run only.
             store.bound[program] = binding
-    arrays = binding.arrays.copy()
+    arrays, ahead = binding.arrays.copy(), ahead and not binding.borrows
+    given = private_copies(call.arguments.tensors) if ahead else call.arguments.tensors
     for position, source, sharding in binding.open:
-        value = call.arguments.tensors[source] if type(source) is int else extra[source]
+        value = given[source] if type(source) is int else extra[source]
         if source in call.retyped:
             value = value.astype(exact_dtype(call.retyped[source]))
         if sharding is None:
@@ -47,23 +52,25 @@ def bind(
             arrays[position] = placement.lend(value, sharding)
         elif isinstance(value, torch.Tensor) and source in program.replaced:
             arrays[position] = placement.lend(store.slot(value).owned(), sharding)
+        elif isinstance(value, jax.Array):
+            arrays[position] = placement.copy(value, sharding)
         else:
             arrays[position] = placement.own(value, sharding)
     if program.random:
         if call.seed is None:
-            call.seed = draw_seed()
+            call.seed = placement.agreed(draw_seed())
         arrays.append(call.seed)
-    return arrays
+    return arrays, ahead
 
 
 class Binding:
     """The state among a program's arguments. The store drops it when an array is replaced."""
 
-    def __init__(self, call: Call, program: Program) -> None:
-        self._scan, self._strays = call.scan, call.strays
+    def __init__(self, call: Call, program: Program, ahead: bool) -> None:
+        self._scan, self._strays, self.ahead = call.scan, call.strays, ahead
         self.arrays: list[Any] = []
         self.open: list[tuple[int, Any, Any]] = []  # The position, source and layout of the rest.
-        store, watched = call.core.store, []
+        store, watched, shared = call.core.store, [], {}
         for position, source in enumerate(program.sources):
             if call.is_state(source):
                 slot = store.slot(call.tensor(source))
@@ -71,7 +78,9 @@ class Binding:
                     self.arrays.append(slot.owned())
                     continue
                 self.arrays.append(slot.readable())
-                if not slot.is_shared(self.arrays[-1]):
+                if slot.is_shared(self.arrays[-1]):
+                    shared[position] = slot
+                else:
                     watched.append(slot.tensor)
             elif isinstance(source, Derived):
                 self.arrays.append(_derive(store, program, source, call.tensor))
@@ -80,6 +89,12 @@ class Binding:
                 self.arrays.append(None)
                 layout = getattr(program.inputs[source], "sharding", None)
                 self.open.append((position, source, layout))
+        if ahead and _are_worth_copying(shared.values()):
+            while shared:
+                position, slot = shared.popitem()
+                self.arrays[position] = slot.owned()
+                watched.append(slot.tensor)
+        self.borrows = bool(shared)  # Whether the program reads weights in torch's own memory.
         self._contents = Contents(watched)
 
     def fits(self, call: Call) -> bool:
@@ -90,6 +105,12 @@ class Binding:
     def holds(self, scan: Scan) -> bool:
         """The same, for a call without strays."""
         return scan is self._scan and self._contents.unchanged()
+
+
+def _are_worth_copying(slots: Collection[Slot]) -> bool:
+    """On the CPU, running ahead takes a second copy of the weights, and gains little."""
+    small = sum(slot.tensor.nbytes for slot in slots) <= MOST_COPIED
+    return small and all(slot.is_private for slot in slots)
 
 
 @dataclasses.dataclass

@@ -14,12 +14,14 @@ from torch_bridge.state.mesh import MeshPlacement
 from torch_bridge.state.placement import Placement
 from torch_bridge.state.store import Store
 from torch_bridge.xla.devices import find_device
+from torch_bridge.xla.memory import Memory
 from torch_bridge.xla.mode import program_mode
+from torch_bridge.xla.runner import Runner
 from torch_bridge.xla.stats import Stats
 
 
 class Core:
-    """A module with its options, state, compiler and counters. It knows no driver."""
+    """A module with its options, state, compiler, runner and counters. It knows no driver."""
 
     def __init__(self, model: torch.nn.Module, options: Options) -> None:
         self.model, self.options = model, options
@@ -29,6 +31,8 @@ class Core:
         self.store = Store(model, self.placement, options.dedup_parameters)
         self.scanner = Scanner(self.store)
         self.compiler = Compiler(options, self.placement, self.stats)
+        on_host = self.placement.target.torch_device == "cpu"
+        self.runner = Runner(Memory(self.placement.devices, on_host))
         self.variants: dict[type, Any] = {}  # Each driver's `Variants`, by its kind of variant.
         self.warned: set[str] = set()
 

@@ -23,26 +23,34 @@ def execute(
     given_up: Container[int] = (),
     writes: Sequence[Write] = (),
     at_once: Callable[[Slot], bool] = lambda slot: False,
-    also: Callable[[list[Any], bool], None] = lambda outputs, ok: None,
+    also: Callable[[Any, bool], None] = lambda outputs, ok: None,
+    ahead: bool = False,
+    precious: bool = False,
 ) -> list[Any]:
     """The outputs, after adopting the new state. If it raises, nothing has changed.
 
     `extra` and `given_up` are for `bind`. Written arguments get their new values now, and so does
     the state for which `at_once` says so. `also(outputs, ok)` adopts a driver's own state, with no
-    interrupt in between.
+    interrupt in between; `precious` says that it exists nowhere else. `ahead` is for a call that
+    takes and gives arrays of JAX, and so need not wait for the device.
     """
-    executable, store = call.core.compiler.executable(program), call.core.store
-    arrays = bind(call, program, extra, given_up)
+    core, store = call.core, call.core.store
+    executable = core.compiler.executable(program)
+    ahead = (
+        ahead and not executable.conditions and core.runner.may_run_ahead(call.arguments.tensors)
+    )
+    arrays, ahead = bind(call, program, extra, given_up, ahead)
     if not program.replaced:
-        return executable.run(arrays)
+        return core.runner.run(executable, arrays, ahead=ahead)
     if any(map(call.is_state, program.replaced)):
         store.bound.clear()
 
-    def adopt(state: list[Any], outputs: list[Any], ok: bool) -> None:
-        changed = {write.source: write for write in writes if ok or write.patches}
-        written = []
+    def adopt(state: list[Any], outputs: Any, ok: bool) -> None:
+        ran = outputs is not None
+        changed = {write.source: write for write in writes if ok or (ran and write.patches)}
+        outputs, written = outputs if ran else {}, []
         for (source, donation), array in zip(program.replaced.items(), state):
-            outputs[donation.position] = array  # type: ignore[index]
+            outputs[donation.position] = array
             if type(source) is int and isinstance(tensor := call.tensor(source), torch.Tensor):
                 if source in changed:
                     written.append((changed[source], tensor, store.slot(tensor)))
@@ -54,7 +62,10 @@ def execute(
             _roll_back(call, written, outputs)
         also(outputs, ok)
 
-    return executable.run(arrays, adopt)
+    def is_precious() -> bool:
+        return precious or any(call.slot(n).ahead for n in program.replaced if call.is_state(n))
+
+    return core.runner.run(executable, arrays, len(program.replaced), adopt, ahead, is_precious)
 
 
 def _commit(call: Call, written: _Written, outputs: Sequence[Any], at_once: Any) -> None:

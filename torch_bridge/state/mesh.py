@@ -38,6 +38,7 @@ class MeshPlacement(Placement):
                 raise BridgeError("the mesh has none of this process's devices")
             super().__init__(mesh.local_devices[0])
             self.mesh = Mesh(mesh.devices, mesh.axis_names, automatic)
+            self.devices = mesh.local_devices
         else:
             self.target, self.is_absent = TPU, True
             self.mesh = AbstractMesh(mesh.axis_sizes, mesh.axis_names, automatic)
@@ -119,9 +120,13 @@ class MeshPlacement(Placement):
     def own(self, value: Any, sharding: Sharding) -> jax.Array:
         """A copy that is ours to donate. Each process takes only its devices' parts."""
         if isinstance(value, jax.Array):
-            return jnp.copy(self.lend(value, sharding))
+            return self.copy(value, sharding)
         tensor = as_tensor(value).detach()
         return assemble(tuple(tensor.shape), sharding, lambda index: tensor[index])
+
+    def copy(self, array: jax.Array, sharding: Sharding) -> jax.Array:
+        """`own` for an array of JAX's."""
+        return jnp.copy(self.lend(array, sharding))
 
     def lend(self, value: Any, sharding: Sharding) -> Any:
         """An argument in a form that a program takes. It is valid until the call returns."""

@@ -1,14 +1,17 @@
 """Where a module's arrays live."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import torch
-from jax.sharding import Sharding, SingleDeviceSharding
+from jax.sharding import Mesh, Sharding, SingleDeviceSharding
 
 from torch_bridge.state.convert import host_view
 from torch_bridge.targets import target_of
+from torch_bridge.xla.devices import first_process_value
 
 _ALIGNMENT = 64  # XLA on the CPU copies memory that is not aligned to this.
 
@@ -18,9 +21,10 @@ class Placement:
 
     mesh: Any = None
     batch_axes: tuple[Any, ...] = ()  # The axes of the mesh that split a batch.
+    devices: Sequence[Any] = ()  # Those of this process.
 
     def __init__(self, device: Any) -> None:
-        self.target = target_of(device)
+        self.target, self.devices = target_of(device), [device]
         self.shares_memory = self.target.torch_device == "cpu"  # Programs read tensors in place.
         self.is_absent = device.client.runtime_type == "compile_only_runtime"
         self._sharding = SingleDeviceSharding(device)
@@ -38,6 +42,15 @@ class Placement:
         """The layout of an argument, or of a result."""
         return self._sharding
 
+    @property
+    def spans_processes(self) -> bool:
+        """Whether other processes run the same programs."""
+        return isinstance(self.mesh, Mesh) and self.mesh.is_multi_process
+
+    def agreed(self, seed: np.ndarray) -> np.ndarray:
+        """The seed of the first process, since each has a generator of its own."""
+        return first_process_value(seed) if self.spans_processes else seed
+
     def constrain(self, traced: Any, sharding: Sharding) -> Any:
         """A value inside a program, held to a layout."""
         return traced if self.mesh is None else jax.lax.with_sharding_constraint(traced, sharding)
@@ -54,6 +67,10 @@ class Placement:
             return jax.device_put(host_view(value.detach()), sharding).block_until_ready()
         # Only a copy between two of JAX's arrays is sure to be one, and to be reused if donated.
         return jax.device_put(array, sharding, may_alias=False).block_until_ready()
+
+    def copy(self, array: jax.Array, sharding: Sharding) -> jax.Array:
+        """`own` without waiting, for an array that stays as it is until a program has run."""
+        return jax.device_put(self.lend(array, sharding), sharding, may_alias=False)
 
     def argument(self, value: Any) -> jax.Array:
         """`own`, in the layout of an argument."""

@@ -128,6 +128,8 @@ class Slot:
     def readable(self) -> jax.Array:
         """The current value for a program that will not donate it: in place, if that can be."""
         tensor = self.tensor
+        if self._array is not None and self._placement.shares_memory:
+            self.refresh()
         if self._array is not None or not self._placement.shares_memory or tensor.is_meta:
             return self.owned()
         watch.adopt_mapped_file(tensor)
@@ -143,6 +145,11 @@ class Slot:
     def is_shared(self, array: jax.Array) -> bool:
         """Whether an array from `readable` is the tensor's own memory."""
         return self._shared is not None and self._shared[1] is array
+
+    @property
+    def is_private(self) -> bool:
+        """For a tensor that is read in place: whether a copy would follow it just as well."""
+        return watch.is_private(self.tensor, own_views=1)
 
     def value(self) -> torch.Tensor:
         """The current value as a tensor, to be read at once and not kept."""

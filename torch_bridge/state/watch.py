@@ -116,6 +116,13 @@ def mark_again(tensor: torch.Tensor) -> None:
         _mark(tensor, record)
 
 
+def is_private(tensor: torch.Tensor, own_views: int) -> bool:
+    """Whether nothing else refers to a tensor's memory, so that its stamp shows every write."""
+    storage = tensor.untyped_storage()
+    users = torch_private.storage_users(torch_private.storage_id(storage)) - own_views
+    return storage.resizable() and users <= 2 and torch_private.tensor_users(tensor)() == 1
+
+
 def checksum(tensor: torch.Tensor) -> int:
     """Tells a write from a reader that cleared the mark, where that is worth a pass over it."""
     if tensor.is_meta or not tensor.numel():

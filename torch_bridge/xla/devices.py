@@ -21,3 +21,10 @@ def find_device(wanted: Any) -> Any:
             f"JAX has no device {str(wanted)!r}. Its default devices are {jax.local_devices()}; "
             "a GPU or a TPU needs the extra torch-bridge[cuda] or torch-bridge[tpu]"
         ) from None
+
+
+def first_process_value(array: Any) -> Any:
+    """A small NumPy array as the first process has it. Every process has to ask."""
+    from jax.experimental import multihost_utils
+
+    return multihost_utils.broadcast_one_to_all(array)

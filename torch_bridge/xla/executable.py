@@ -6,6 +6,7 @@ returns that again if a condition fails.
 
 import contextlib
 import dataclasses
+import functools
 import signal
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,6 +15,7 @@ from typing import Any
 import jax
 
 from torch_bridge.errors import BridgeError
+from torch_bridge.xla import memory
 from torch_bridge.xla.disk_cache import compile_or_load
 from torch_bridge.xla.stats import Stats
 from torch_bridge.xla.status import Condition, failure
@@ -29,38 +31,54 @@ class Lowered:
 
     def compile(self, cache_dir: Any, stats: Stats) -> "Executable":
         """Compile it, or read it from the disk cache."""
-        compiled = compile_or_load(self.staged, dict(self.xla_options), cache_dir, stats)
+        try:
+            compiled = compile_or_load(self.staged, dict(self.xla_options), cache_dir, stats)
+        except jax.errors.JaxRuntimeError as error:
+            if memory.is_exhaustion(error):  # A TPU's compiler refuses what no chip could hold.
+                raise memory.out_of_memory(error) from error
+            raise
         return Executable(compiled, self.conditions)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(eq=False)
 class Executable:
     """A compiled function."""
 
     compiled: jax.stages.Compiled
     conditions: Sequence[Condition]
+    has_run: bool = False
 
-    def run(self, arrays: Sequence[Any], adopt: Callable[..., None] | None = None) -> list[Any]:
-        """The outputs, once ready. It raises the error of the first condition that failed.
+    @functools.cached_property
+    def planned_bytes(self) -> int:
+        """What a run allocates on each device."""
+        return memory.planned_bytes(self.compiled)
 
-        Before either, it calls `adopt(new state, outputs, whether all conditions held)`.
+    def run(
+        self, arrays: Sequence[Any], adopt: Callable[..., None] | None = None, waits: bool = True
+    ) -> list[Any]:
+        """The outputs. It raises the error of the first condition that failed.
+
+        Before either, it calls `adopt(new state, outputs, whether all conditions held)`. It has to
+        wait if an input is in the caller's memory, which is theirs again after the call.
         """
         if adopt is None:
-            _, outputs, error = self._finish(arrays)
+            _, outputs, error = self._finish(arrays, waits)
         else:
             with interrupts_deferred():
-                state, outputs, error = self._finish(arrays)
+                state, outputs, error = self._finish(arrays, waits)
                 adopt(state, outputs, error is None)
+        self.has_run = True
         if error is not None:
             raise error
         return outputs
 
-    def _finish(self, arrays: Sequence[Any]) -> tuple[list[Any], list[Any], BridgeError | None]:
-        """It waits: inputs may be in the caller's memory, which is theirs again after the call."""
+    def _finish(
+        self, arrays: Sequence[Any], waits: bool
+    ) -> tuple[list[Any], list[Any], BridgeError | None]:
         state, outputs, status = self.compiled(*arrays)
-        if status is not None:
-            return state, outputs, failure(self.conditions, status)
-        if arrays := state or outputs:  # The first is an array. A driver's trees come after it.
+        if status is not None:  # Reading it would wait for only one device of a mesh.
+            return state, outputs, failure(self.conditions, status.block_until_ready())
+        if waits and (arrays := state or outputs):  # A driver's trees come after an array.
             arrays[0].block_until_ready()
         return state, outputs, None
 

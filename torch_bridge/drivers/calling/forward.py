@@ -66,4 +66,5 @@ class Forward:
         if given_up:  # A tensor stays the user's, and a run that may be repeated needs its inputs.
             tensors, repeats = call.arguments.tensors, bool(self.trace.guesses)
             given_up = {n for n in given_up if isinstance(tensors[n], jax.Array) and not repeats}
-        return execute(call, program, {}, given_up, self.trace.writes, lambda slot: write_back)
+        writes, ahead = self.trace.writes, call.arguments.from_jax
+        return execute(call, program, {}, given_up, writes, lambda slot: write_back, ahead=ahead)

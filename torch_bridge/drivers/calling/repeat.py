@@ -72,7 +72,10 @@ class Repeat:
         return self._run(arrays)
 
     def _run(self, arrays: list[Any]) -> Any:
-        outputs, trace = self._executable.run(arrays), self._trace
+        try:
+            outputs, trace = self._executable.run(arrays), self._trace
+        except jax.errors.JaxRuntimeError:  # The long way makes room, or says what is wrong.
+            return NotImplemented
         if trace.template == (TENSOR, 0):
             return to_torch(outputs[trace.results[0].position], trace.results[0].device)
         results = [to_torch(outputs[result.position], result.device) for result in trace.results]

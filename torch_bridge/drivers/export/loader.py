@@ -17,7 +17,9 @@ from torch_bridge.errors import BridgeError, BridgeIndexError
 from torch_bridge.targets import target_of
 from torch_bridge.xla.devices import find_device
 from torch_bridge.xla.executable import Executable, Lowered
+from torch_bridge.xla.memory import Memory
 from torch_bridge.xla.mode import program_mode
+from torch_bridge.xla.runner import Runner, private_copies
 from torch_bridge.xla.stats import Stats, log
 from torch_bridge.xla.status import Condition, raise_failure
 
@@ -108,6 +110,7 @@ class LoadedModule:
         self._cache_dir, self._options = cache_dir, target_of(device).xla_options
         self._key_is_an_argument = any(a["name"] == KEY for a in manifest["arguments"])
         self._executables: dict[Any, Executable] = {}
+        self._runner = Runner(Memory([device], target_of(device).torch_device == "cpu"))
         self._lock = threading.Lock()
 
     @property
@@ -150,19 +153,24 @@ class LoadedModule:
     def _run(self, number: int, inputs: list[Any], sizes: dict[str, int]) -> Sequence[Any]:
         program = self._manifest["programs"][number]
         names, written = self._names(program), len(program["writes"])
+        ahead = not program["conditions"] and self._runner.may_run_ahead(inputs)
         inputs = [
             jax.device_put(array, self._sharding)
             if isinstance(array, jax.Array) and array.sharding != self._sharding
             else array
-            for array in inputs
+            for array in (private_copies(inputs) if ahead else inputs)
         ]
+
+        def adopt(state: list[jax.Array], *_: Any) -> None:
+            self._state.update(zip(names, state))
+
         with self._lock:
             arrays = [*(self._state[name] for name in names), *inputs]
             donated = set(map(id, arrays[:written]))
             if donated.intersection(map(id, inputs)):
                 arrays[len(names) :] = map(jnp.copy, inputs)
             executable = self._executable(number, tuple(sizes.items()), arrays)
-            return executable.run(arrays, lambda new, *_: self._state.update(zip(names, new)))
+            return self._runner.run(executable, arrays, written, adopt, ahead, lambda: True)
 
     def _executable(self, number: int, sizes: tuple[Any, ...], arrays: list[Any]) -> Executable:
         executable = self._executables.pop(sizes, None)

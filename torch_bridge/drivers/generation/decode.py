@@ -13,6 +13,7 @@ from torch_bridge.drivers.generation.cache import FixedCache
 from torch_bridge.drivers.generation.loop import MOST_STEPS, Choice, Loop, Settings, State
 from torch_bridge.drivers.generation.shapes import wants_details
 from torch_bridge.state.convert import copy_to_torch, host_view
+from torch_bridge.state.placement import Placement
 
 # Methods that transformers' loop calls between steps, and the classes whose versions the device
 # loop repeats: each step adds one to the positions and a 1 to the mask. Whisper's only adds
@@ -65,7 +66,9 @@ def decode(model: Any, cache: FixedCache, request: Request) -> Any:
 
     loop = make_loop()
     cache.prefilled = None  # From here on, this loop does not give up.
-    choice, state, settings = _start(request, cache, outputs.logits, loop.random)
+    choice, state, settings = _start(
+        request, cache, outputs.logits, loop.random, run.core.placement
+    )
     on_device = (hf.MaxLengthCriteria, hf.EosTokenCriteria)
     on_host = hf.StoppingCriteriaList(c for c in request.criteria if type(c) not in on_device)
     wanted = {"scores": config.output_scores, "logits": config.output_logits}
@@ -118,7 +121,7 @@ def decode(model: Any, cache: FixedCache, request: Request) -> Any:
 
 
 def _start(
-    request: Request, cache: FixedCache, logits: Any, random: bool
+    request: Request, cache: FixedCache, logits: Any, random: bool, placement: Placement
 ) -> tuple[Choice, State, Settings]:
     config, prompt = request.config, request.input_ids.cpu().long()
     batch, vocabulary = len(prompt), logits.shape[-1]
@@ -142,6 +145,6 @@ def _start(
         logits=host_view(logits).copy(),
         scores=np.zeros((batch, vocabulary), np.float32),
     )
-    seed = draw_seed() if config.do_sample or random else np.zeros(2, np.uint32)
+    seed = placement.agreed(draw_seed()) if config.do_sample or random else np.zeros(2, np.uint32)
     settings = Settings(None, None, seed, ends, np.int64(pad), np.bool_(pads), values)
     return Choice(functions, bool(config.do_sample)), state, settings

@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from typing import Any
 
-import jax
 import numpy as np
 
 from torch_bridge.errors import BridgeError
@@ -32,14 +31,9 @@ def examples(arguments: Arguments, parts: int, placement: Placement) -> list[int
     return [number for number, length in lengths.items() if length == size]
 
 
-def spans_processes(placement: Placement) -> bool:
-    """Whether other processes run the same programs."""
-    return isinstance(placement.mesh, jax.sharding.Mesh) and placement.mesh.is_multi_process
-
-
 def require_same_everywhere(call: Call, sources: Iterable[Any]) -> None:
     """Each process sends its devices their parts of a host's tensor, so all need the same one."""
-    if not spans_processes(call.core.placement):
+    if not call.core.placement.spans_processes:
         return
     from jax.experimental import multihost_utils
 

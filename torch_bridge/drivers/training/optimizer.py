@@ -32,7 +32,8 @@ class Optimizer:
                 transformation.init, transformation.update
             )
         self._optax = optax.with_extra_args_support(transformation)
-        self._compiler, self._whole = core.compiler, core.placement.whole
+        self._core, self._whole = core, core.placement.whole
+        self.is_initial = True  # Whether the state could be made again.
         self._params: Structs | None = None
         self._structure: Any = None
         self._owners: dict[str, str | None] = {}
@@ -66,6 +67,13 @@ class Optimizer:
             if (array := self._arrays.get(name)) is not None
             and (array.shape, array.dtype) == (struct.shape, struct.dtype)
         }
+        if any(array.is_deleted() for array in kept.values()):
+            if not self.is_initial:
+                raise BridgeError(
+                    "the optimizer's state was deleted, by a donation outside the step or a step "
+                    "that failed on the device. Restore a checkpoint, or make a new train step"
+                )
+            kept = {}
         if new := {name: struct for name, struct in self.structs.items() if name not in kept}:
 
             def initialize(params: Any) -> Any:
@@ -75,7 +83,8 @@ class Optimizer:
 
             layouts: Any = [], [struct.sharding for struct in new.values()], None
             staged = jax.jit(initialize, out_shardings=layouts).lower(self._params)
-            kept.update(zip(new, self._compiler.compile(Lowered(staged, (), {})).run([params()])))
+            executable = self._core.compiler.compile(Lowered(staged, (), {}))
+            kept.update(zip(new, self._core.runner.run(executable, [params()])))
         self._arrays = kept
         return kept
 
@@ -97,10 +106,11 @@ class Optimizer:
                     raise BridgeError(f"opt_state{name} was given a shape that it does not have")
                 copy = jnp.array(leaf, struct.dtype)
                 self._arrays[name], seen[name] = jax.device_put(copy, struct.sharding), leaf
+                self.is_initial = False
 
     def adopt(self, arrays: dict[str, jax.Array]) -> None:
         """Make these arrays the state."""
-        self._arrays = arrays
+        self._arrays, self.is_initial = arrays, False
 
     def tree(self, arrays: Mapping[str, Any]) -> Any:
         """A flat state as optax has it."""

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from torch_bridge.capture.trace import draw_seed
-from torch_bridge.drivers.training import batches, checkpoint, selection
+from torch_bridge.drivers.training import checkpoint, selection
 from torch_bridge.drivers.training.optimizer import Optimizer
 from torch_bridge.drivers.training.remat import blocks
 from torch_bridge.drivers.training.update import Settings
@@ -67,11 +67,7 @@ class TrainStep:
         # A copy of torch's generator, so that making a step does not change the data's order.
         generator = torch.Generator().set_state(torch.get_rng_state())
         words = draw_seed(generator if seed is None else generator.manual_seed(int(seed)))
-        if batches.spans_processes(core.placement):
-            from jax.experimental import multihost_utils
-
-            words = multihost_utils.broadcast_one_to_all(words)
-        self._seed: list[int] = words.tolist()
+        self._seed: list[int] = core.placement.agreed(words).tolist()
         self._count = 0
         self._variants = Variants(StepVariant, self._optimizer, settings)
 

@@ -64,14 +64,17 @@ class StepVariant(Variant):
         def params() -> dict[str, Any]:
             return {name: call.slot(number).owned() for name, number in self._trained.items()}
 
-        def adopt(outputs: list[Any], ok: bool) -> None:
+        def adopt(outputs: Any, ok: bool) -> None:
             optimizer.adopt(outputs[-1])
             if ok:
                 count_step()
 
         own = {OPTIMIZER: optimizer.arrays(params)}
         # The user reads a tensor that is neither a parameter nor a buffer directly.
-        outputs = execute(call, program, own, (), self._writes, lambda slot: not slot.name, adopt)
+        outputs = execute(
+            call, program, own, (), self._writes, lambda slot: not slot.name, adopt,
+            ahead=call.arguments.from_jax, precious=not optimizer.is_initial,
+        )  # fmt: skip
         if call.arguments.from_jax:
             return delivery.deliver_arrays(call, trace, outputs)
         tensors = [to_torch(outputs[result.position], result.device) for result in trace.results]
