@@ -206,7 +206,7 @@ def trainings(count, wrap=JittableModule):
 @pytest.mark.parametrize(
     ("count", "foreseen", "wrap"),
     [
-        (2, True, JittableModule),
+        pytest.param(2, True, JittableModule, marks=pytest.mark.sweep),
         (2, False, JittableModule),
         pytest.param(0, False, JittableModule, marks=pytest.mark.sweep),
         pytest.param(2, False, on_a_device, marks=pytest.mark.sweep),
@@ -258,6 +258,7 @@ def test_a_full_device_keeps_the_spare_state_on_the_host():
     assert spare()[0].tolist() == [0, 1, 2, 3] and spare()[0].sharding == sharding
 
 
+@pytest.mark.sweep
 def test_a_call_and_an_export_that_do_not_fit_keep_their_buffers(tmp_path, monkeypatch):
     model = Lambda(lambda m, x: pairs(m.norm, x), norm=nn.BatchNorm1d(1))
     fast, x = JittableModule(copy.deepcopy(model)), X[:, :1]

@@ -4,11 +4,12 @@ from typing import Any
 
 import torch
 
-from torch_bridge.capture import masked_writes, mutation, special
+from torch_bridge.capture import cuda_layers, masked_writes, mutation, special
 from torch_bridge.capture.tracer import Tracer
 from torch_bridge.compat import torch_private
 from torch_bridge.errors import Untraceable
 from torch_bridge.ir.schemas import map_tensors, schema_of
+from torch_bridge.ops import cuda_kernels
 from torch_bridge.ops.registry import has_rule
 
 _UNRECORDED = ("prim", "profiler")
@@ -49,6 +50,10 @@ class Dispatcher(Tracer):
             args[0] = special.lift_number(self, args[0])
         if operator in special.HANDLERS:
             return special.HANDLERS[operator](self, *args, **kwargs)
+        if operator in cuda_layers.HANDLERS and not has_rule(operator, args, kwargs):
+            return cuda_layers.HANDLERS[operator](self, operator, named)
+        if operator in cuda_kernels.OPERATORS and not has_rule(operator, args, kwargs):
+            return self.decompose(operator, args, kwargs)
         if operator is torch.ops.aten.index.Tensor and masked_writes.applies(args[1]):
             with self._inside(operator):
                 return masked_writes.values_gradient(*args)

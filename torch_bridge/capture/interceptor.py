@@ -82,6 +82,20 @@ class Interceptor(TorchFunctionMode):
     def _whole(self, func: Any, args: Any, kwargs: Any) -> Any:
         return whole.call(self.tracer, func, args, kwargs)
 
+    def _multi_head_attention(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """A mode is off inside a function that it has seen, and this one calls attention."""
+        switches = torch.backends.cuda
+        if not (switches.flash_sdp_enabled() or switches.mem_efficient_sdp_enabled()):
+            return func(*args, **kwargs)  # The way to ask for a second derivative.
+        with self:
+            return whole.body_of(func)(*args, **kwargs)
+
+    def _address(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """`flatten_parameters` arranges memory for cuDNN, unless the weights share an address."""
+        if sys._getframe(2).f_code.co_qualname.startswith("RNNBase.flatten_parameters"):
+            return 0
+        return self._refuse(func, args, kwargs)
+
     def _on_value(self, func: Any, args: Any, kwargs: Any) -> Any:
         recorder = self.tracer.recorder
         recorder.here = recorder.origin()
@@ -105,10 +119,15 @@ class Interceptor(TorchFunctionMode):
         if isinstance(data, Tensor) or not tensors_in(data):
             return func(*args, **kwargs)
 
+        device = kwargs.get("device")
+        if device is None:
+            device = args[0].device if position else torch.get_default_device()
+
         def stack(item: Any) -> Tensor:
             if isinstance(item, (list, tuple)):
                 return torch.stack([stack(part) for part in item])
-            return item.detach().reshape(()) if isinstance(item, Tensor) else torch.tensor(item)
+            number = item.detach().reshape(()) if isinstance(item, Tensor) else torch.tensor(item)
+            return number.to(device)
 
         dtype = kwargs.get("dtype") or (args[0].dtype if position else None)
         return stack(data).to(dtype=dtype).requires_grad_(kwargs.get("requires_grad", False))
@@ -145,6 +164,8 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys([Tensor.tolist, Tensor.__format__], Interceptor._on_value),
     **dict.fromkeys([Tensor.numpy, Tensor.__array__], Interceptor._numpy),
     Tensor.dim: Interceptor._dim,
+    Tensor.data_ptr: Interceptor._address,
+    torch.nn.functional.multi_head_attention_forward: Interceptor._multi_head_attention,
     torch.autograd.grad: Interceptor._inner_gradient,
     _Tensor.grad.__get__: Interceptor._get_grad,
     _Tensor.data.__set__: Interceptor._set_data,

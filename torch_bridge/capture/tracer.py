@@ -58,6 +58,7 @@ class Tracer(torch_private.DispatchMode):
             named = schema_of(operator).bind(args, kwargs)
             if draws_numbers(operator, named):
                 meta.setdefault("stream", recorder.stream())
+                meta["device"] = next((tensor.device for tensor in tensors_in(result)), None)
         args, kwargs = recorder.nodes((args, kwargs))
         node = recorder.emit(operator, args, kwargs, spec_of(result), **meta)
         if guessed and node.meta["varies"]:
@@ -91,7 +92,7 @@ class Tracer(torch_private.DispatchMode):
                 raise error from None
             with really():
                 args, kwargs = map_tensors(
-                    lambda t: torch.zeros(t.shape, dtype=t.dtype), (args, kwargs)
+                    lambda t: torch.zeros(t.shape, dtype=t.dtype, device=t.device), (args, kwargs)
                 )
         with really():
             real = operator(*args, **kwargs)

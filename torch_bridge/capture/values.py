@@ -12,7 +12,7 @@ from torch_bridge.compat import torch_private
 from torch_bridge.errors import Untraceable
 from torch_bridge.ir.graph import SYMBOLIC, ancestors, extract
 from torch_bridge.ops.lowering import Lowering, key_from_seed
-from torch_bridge.state.convert import host_copy, to_torch
+from torch_bridge.state.convert import CPU, host_copy, to_torch
 from torch_bridge.targets import PORTABLE
 from torch_bridge.xla.status import Status
 
@@ -37,12 +37,16 @@ def really() -> Iterator[None]:
 
 
 class Evaluator:
-    """Evaluates only the ancestors of what is asked for, each once."""
+    """Evaluates only the ancestors of what is asked for, each once.
+
+    The passes do not keep devices apart, so a graph that has been through them needs one `device`.
+    """
 
     def __init__(
-        self, value_of: Callable[[Any], torch.Tensor] | None, seed: Callable[[], Any] | None
-    ) -> None:
-        self._value_of, self._seed = value_of, seed
+        self, value_of: Callable[[Any], torch.Tensor] | None, seed: Callable[[], Any] | None,
+        device: torch.device | None = None,
+    ) -> None:  # fmt: skip
+        self._value_of, self._seed, self._device = value_of, seed, device
         self._values: dict[fx.Node, Any] = {}
 
     def __call__(self, wanted: Any, where: str) -> Any:
@@ -68,10 +72,15 @@ class Evaluator:
                 return self._value_of(source).detach().to(node.meta["spec"].dtype)
             return self._draw(node, self._seed())
         args, kwargs = fx.map_arg((node.args, node.kwargs), self._values.__getitem__)
-        args, kwargs = fx.node.map_aggregate((args, kwargs), concrete)
+        args, kwargs = fx.node.map_aggregate((args, kwargs), self._operand)
         # A graph does not promise the strides that `view` needs.
         target: Any = torch.reshape if node.target in _RESHAPES else node.target
         return target(*args, **kwargs)
+
+    def _operand(self, value: Any) -> Any:
+        if self._device is not None and isinstance(value, (torch.Tensor, torch.device)):
+            return value.to(self._device) if isinstance(value, torch.Tensor) else self._device
+        return concrete(value)
 
     def _draw(self, node: fx.Node, seed: Any) -> Any:
         """Random numbers come from the rule, so that the program will draw the same ones."""
@@ -79,4 +88,4 @@ class Evaluator:
         with jax.enable_x64():
             inputs = {given: host_copy(self._values[given]) for given in node.all_input_nodes}
             (drawn,) = Lowering(PORTABLE, key_from_seed(seed)).run(alone, inputs, Status())
-            return jax.tree.map(to_torch, drawn)
+            return jax.tree.map(lambda x: to_torch(x, node.meta.get("device") or CPU), drawn)

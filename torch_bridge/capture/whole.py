@@ -3,12 +3,16 @@
 Such a function becomes one node, and its gradient is that of its JAX rule.
 """
 
+import functools
+import types
+import warnings
 from typing import Any
 
 import torch
 
 from torch_bridge.capture.recorder import Recorder, alias_of
 from torch_bridge.capture.tracer import Tracer
+from torch_bridge.capture.values import really
 from torch_bridge.capture.whole_shapes import FROM_VALUES, RECURRENT, SHAPES
 from torch_bridge.compat import torch_private
 from torch_bridge.errors import Untraceable
@@ -29,7 +33,11 @@ FUNCTIONS: dict[Any, Any] = {
     torch.ctc_loss: aten.ctc_loss,
     torch.nn.functional.ctc_loss: aten.ctc_loss,
     torch_private.grouped_mm: aten._grouped_mm,
+    # As the graphs of torch.export call them.
+    aten.scaled_dot_product_attention.default: aten.scaled_dot_product_attention,
+    **{form: packet for packet in RECURRENT for form in (packet.input, packet.data)},
 }
+_GATES = {aten.lstm: 4, aten.gru: 3}
 
 
 def call(tracer: Tracer, function: Any, args: Any, kwargs: Any) -> Any:
@@ -41,11 +49,10 @@ def call(tracer: Tracer, function: Any, args: Any, kwargs: Any) -> Any:
     operator = getattr(packet, name or "default")
     schema = schema_of(operator)
     positional, keywords = schema.arrange(schema.bind(args, kwargs))
-    # Under autocast, the dtypes of a recurrent layer's results depend on the kernel that runs it.
-    mixed = packet in RECURRENT and torch.is_autocast_enabled(positional[0].device.type)
-    if mixed or not has_rule(operator, positional, keywords):
+    if not has_rule(operator, positional, keywords):
         return function(*args, **kwargs)
-    positional = _autocast(packet, positional)
+    if (positional := _autocast(packet, positional)) is None:
+        return function(*args, **kwargs)
     if packet is aten._grouped_mm and positional[1].stride(-2) == 1:
         left, right, ends, *_ = positional
         operator, positional = grouped_mm_transposed, [left, right.mT, ends]
@@ -66,8 +73,8 @@ def _ctc_arguments(
     return log_probs, targets, *lengths, blank, number, zero_infinity
 
 
-def _autocast(packet: Any, args: list[Any]) -> list[Any]:
-    """The casts that autocast would have made on the way to the operator's kernel."""
+def _autocast(packet: Any, args: list[Any]) -> Any:
+    """The casts that autocast would have made on the way to the kernel, if there is one kernel."""
     device = args[0].device.type
     if not torch.is_autocast_enabled(device):
         return args
@@ -75,6 +82,11 @@ def _autocast(packet: Any, args: list[Any]) -> list[Any]:
         dtype = torch.float32
     elif packet is aten.scaled_dot_product_attention:
         dtype = torch.get_autocast_dtype(device)
+    elif packet in RECURRENT:
+        # PyTorch can go through the CPU's kernels without data, but not through cuDNN's.
+        if args[0].is_cpu or len(dtypes := recurrent_dtypes(packet, args)) > 1:
+            return None
+        (dtype,) = dtypes
     else:
         return args
     return map_tensors(
@@ -82,7 +94,29 @@ def _autocast(packet: Any, args: list[Any]) -> list[Any]:
     )
 
 
-def _results(recorder: Recorder, operator: Any, args: Any, kwargs: Any) -> Any:
+def recurrent_dtypes(packet: Any, args: list[Any]) -> set[torch.dtype]:
+    """Those of a layer's results under autocast. The kernel decides, so a tiny layer runs."""
+    x, *others = (tensor for tensor in tensors_in(args) if tensor.is_floating_point())
+    device, dtypes = x.device, (x.dtype, others[0].dtype, others[-1].dtype)
+    autocast = torch.autocast(device.type, torch.get_autocast_dtype(device.type))
+    with really(), autocast, warnings.catch_warnings(action="ignore"):  # Of scattered weights.
+        x, state, weight = (torch.zeros(1, 1, 1, dtype=dtype, device=device) for dtype in dtypes)
+        weights = [weight.new_zeros(_GATES.get(packet, 1), 1) for _ in range(2)]
+        states = [state, state] if packet is aten.lstm else state
+        found = packet.input(x, states, weights, False, 1, 0.0, False, False, False)
+    return {result.dtype for result in found}
+
+
+@functools.cache
+def body_of(function: Any) -> Any:
+    """A function of torch's that is written in Python, without its detour to the function modes."""
+    names = function.__globals__ | {"has_torch_function": lambda _: False}
+    body = types.FunctionType(function.__code__, names, None, function.__defaults__)
+    body.__kwdefaults__ = function.__kwdefaults__
+    return body
+
+
+def results(recorder: Recorder, operator: Any, args: Any, kwargs: Any) -> Any:
     """Unbound tensors for the operator's results, none of them a view."""
     if operator not in SHAPES:
         return map_tensors(recorder.blank_like, operator(*args, **kwargs))
@@ -99,7 +133,7 @@ class _Whole(torch.autograd.Function):
         recorder = tracer.recorder
         with tracer.paused():
             recorder.here = recorder.origin()
-            result = _results(recorder, operator, args, kwargs)
+            result = results(recorder, operator, args, kwargs)
             guessed = operator in FROM_VALUES and recorder.node(args[1]).meta["varies"]
             result = tracer.record(operator, args, kwargs, result, guessed)
         node = alias_of(tensors_in(result)[0]).node

@@ -17,7 +17,7 @@ from torch_bridge.passes.hoist import Derived
 from torch_bridge.stages.call import Call
 from torch_bridge.stages.program import Program
 from torch_bridge.stages.scan import Scan
-from torch_bridge.state.convert import host_copy, host_view
+from torch_bridge.state.convert import CPU, host_copy, host_view
 from torch_bridge.state.slot import Slot
 from torch_bridge.state.store import Store
 from torch_bridge.state.watch import Contents
@@ -123,11 +123,14 @@ class _Result:
 def _compute(store: Store, derived: Derived, slots: Sequence[Slot]) -> jax.Array:
     """PyTorch does the work, since it needs no compiling."""
     (output,) = outputs_of(derived.graph)
+    device = next((slot.tensor.device for slot in slots if not slot.tensor.is_meta), CPU)
     try:
-        value = Evaluator(lambda position: slots[position].value(), draw_seed)(output, "")
+        value = Evaluator(lambda position: slots[position].value(), draw_seed, device)(output, "")
     except (RuntimeError, IndexError) as error:  # The eager call raises it with its source line.
         raise Untraceable(f"{error}, at {output.meta.get('where')}") from error
     sharding = store.placement.argument_sharding(value.shape)
+    if not value.is_cpu:
+        return store.placement.own(value, sharding)
     fresh = output.target is torch.ops.aten.cat.default  # Then JAX can have its memory as it is.
     return jax.device_put(host_view(value) if fresh else host_copy(value), sharding)
 

@@ -2,18 +2,22 @@
 
 import contextlib
 import threading
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
+import jax
 import torch
 
+from torch_bridge.errors import BridgeWarning
 from torch_bridge.options import Options
 from torch_bridge.stages.compiler import Compiler
 from torch_bridge.stages.scan import Scanner
+from torch_bridge.state.convert import home_of
 from torch_bridge.state.mesh import MeshPlacement
-from torch_bridge.state.placement import Placement
+from torch_bridge.state.placement import Placement, device_of
 from torch_bridge.state.store import Store
-from torch_bridge.xla.devices import find_device
+from torch_bridge.xla.devices import find_device, memory_on_demand
 from torch_bridge.xla.memory import Memory
 from torch_bridge.xla.mode import program_mode
 from torch_bridge.xla.runner import Runner
@@ -49,4 +53,17 @@ def _placement(model: torch.nn.Module, options: Options) -> Placement:
         return MeshPlacement(options.mesh, options.sharding, model)
     jit = options.extra_jit_args
     wanted = (options.device, jit.get("device"), jit.get("backend"))
-    return Placement(find_device(next((d for d in wanted if d is not None), None)))
+    chosen = next((d for d in (*wanted, jax.default_device.value) if d is not None), None)
+    # By default JAX takes three quarters of a card when it starts.
+    with memory_on_demand() if torch.cuda.is_initialized() else contextlib.nullcontext():
+        device = find_device(chosen)
+    if chosen is not None or (card := home_of(model)).type != "cuda":
+        return Placement(device)
+    if (same := device_of(card, device)) is None:
+        warnings.warn(
+            f"the model is on {card}, which JAX does not have, so it runs on {device}. Install "
+            "torch-bridge[cuda], or pass device=",
+            BridgeWarning,
+            stacklevel=5,
+        )
+    return Placement(same or device)

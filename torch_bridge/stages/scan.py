@@ -1,5 +1,6 @@
 """The surroundings of a callable, kept current cheaply from call to call."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,7 +30,7 @@ class Scan:
         self.tensors = surroundings.tensors
         self._geometry = Geometry([tensor for tensor in self.tensors if _is_dense(tensor)])
 
-    @property
+    @functools.cached_property
     def device(self) -> torch.device:
         """Where the model's code expects its arguments."""
         dense = (t.device for t in self.tensors if _is_dense(t) and not t.is_meta)

@@ -1,9 +1,11 @@
 """Moves single tensors between PyTorch and JAX, without a copy where that is safe."""
 
 import functools
+import itertools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import torch
 
@@ -12,6 +14,9 @@ from torch_bridge.ir.dtypes import exact_dtype, torch_dtype
 from torch_bridge.targets import target_of
 
 CPU = torch.device("cpu")
+ALIGNMENT = (
+    64  # XLA copies memory that is not aligned to this on the CPU, and may refuse it on a GPU.
+)
 # NumPy has no dtype of its own for the narrow floats, so they travel as integers.
 _CARRIERS = {1: torch.uint8, 2: torch.int16}
 
@@ -49,13 +54,30 @@ def host_copy(tensor: torch.Tensor) -> np.ndarray:
 
 
 def to_torch(array: Any, device: torch.device = CPU) -> torch.Tensor:
-    """A tensor in the memory of an array that nobody else will use, where both share a device."""
+    """A tensor from an array that nobody else will use. On the CPU it has the same memory."""
     home = _home(array.sharding)
     if (home == "cpu" or home == device.type) and 0 not in array.shape:
         array.block_until_ready()
         tensor = torch_private.from_dlpack(jax_private.to_dlpack(array))
-        return tensor if home == "cpu" and device == CPU else tensor.to(device)
+        if home == "cpu":
+            return tensor if device == CPU else tensor.to(device)
+        # JAX reuses memory as soon as it is released, whatever torch's streams have yet to read.
+        copy = tensor.to(device, copy=True)
+        torch.accelerator.current_stream(tensor.device).synchronize()
+        return copy
     return copy_to_torch(array, device)
+
+
+def device_view(tensor: torch.Tensor) -> jax.Array:
+    """An array on a tensor's own card: in its memory, if that is laid out as XLA takes it to be.
+
+    DLPack makes JAX's stream wait for torch's current one.
+    """
+    # DLPack drops the negative bit, and JAX reads a layout into the stride of an axis of length 1.
+    flat = tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1)
+    flat = flat.clone() if flat.data_ptr() % ALIGNMENT else flat
+    with torch.accelerator.device_index(tensor.device.index):  # It exports from that card only.
+        return jnp.from_dlpack(flat.view(tensor.shape))
 
 
 @functools.lru_cache(maxsize=64)
@@ -63,6 +85,12 @@ def _home(sharding: Any) -> str | None:
     """The type of torch's device whose memory holds the whole of an array, if there is one."""
     first, *others = sharding.device_set
     return None if others else target_of(first).torch_device
+
+
+def home_of(model: torch.nn.Module) -> torch.device:
+    """The device of a module's first weight that has values."""
+    tensors = itertools.chain(model.parameters(), model.buffers())
+    return next((tensor.device for tensor in tensors if not tensor.is_meta), CPU)
 
 
 def as_tensor(value: Any, device: torch.device = CPU) -> torch.Tensor:

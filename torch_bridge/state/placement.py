@@ -4,16 +4,20 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import torch
 from jax.sharding import Mesh, Sharding, SingleDeviceSharding
 
-from torch_bridge.state.convert import host_view
+from torch_bridge.state.convert import ALIGNMENT, device_view, host_view
 from torch_bridge.targets import target_of
 from torch_bridge.xla.devices import first_process_value
 
-_ALIGNMENT = 64  # XLA on the CPU copies memory that is not aligned to this.
+
+def device_of(card: torch.device, like: Any) -> Any:
+    """JAX's device for an accelerator of torch's, if the platform of `like` has it."""
+    if card.type == "cpu" or card.type != target_of(like).torch_device:
+        return None
+    return next((d for d in like.client.local_devices() if d.local_hardware_id == card.index), None)
 
 
 class Placement:
@@ -55,12 +59,16 @@ class Placement:
         """A value inside a program, held to a layout."""
         return traced if self.mesh is None else jax.lax.with_sharding_constraint(traced, sharding)
 
+    def _reaches(self, tensor: torch.Tensor) -> bool:
+        """Whether a tensor is on a card that JAX has too. Any other crosses through the host."""
+        return bool(tensor.numel()) and device_of(tensor.device, self.devices[0]) is not None
+
     def own(self, value: Any, sharding: Sharding) -> jax.Array:
         """A copy of a tensor or an array that is ours to donate."""
         if not isinstance(value, torch.Tensor):
             array = jax.device_put(value, sharding)
-        elif not value.is_cpu and value.device.type == self.target.torch_device:
-            array = jnp.from_dlpack(value.detach().contiguous())
+        elif self._reaches(value):
+            array = device_view(value)
         elif self.shares_memory:
             array = jax.device_put(host_view(value.detach()), sharding)
         else:
@@ -81,7 +89,7 @@ class Placement:
         plain = (
             tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
         )
-        return self.shares_memory and plain and tensor.data_ptr() % _ALIGNMENT == 0
+        return self.shares_memory and plain and tensor.data_ptr() % ALIGNMENT == 0
 
     def share(self, tensor: torch.Tensor) -> jax.Array | None:
         """An array that shows every later write to the tensor, if JAX can make one."""
@@ -93,9 +101,8 @@ class Placement:
     def lend(self, value: Any, sharding: Sharding) -> Any:
         """An argument in a form that a program takes. It is valid until the call returns."""
         if isinstance(value, torch.Tensor):
-            if not value.is_cpu and value.device.type == self.target.torch_device:
-                return jax.device_put(jnp.from_dlpack(value.detach().contiguous()), sharding)
-            return host_view(value)
+            reached = not value.is_cpu and self._reaches(value)
+            return jax.device_put(device_view(value), sharding) if reached else host_view(value)
         if isinstance(value, jax.Array):
             return value if value.sharding == sharding else jax.device_put(value, sharding)
         return value if value.dtype.isnative else value.astype(value.dtype.newbyteorder("="))

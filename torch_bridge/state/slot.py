@@ -12,7 +12,7 @@ import torch
 from torch_bridge.compat import torch_private
 from torch_bridge.errors import BridgeError, BridgeWarning
 from torch_bridge.state import watch
-from torch_bridge.state.convert import to_torch
+from torch_bridge.state.convert import CPU, to_torch
 from torch_bridge.state.placement import Placement
 
 _serials = itertools.count()
@@ -155,7 +155,9 @@ class Slot:
         """The current value as a tensor, to be read at once and not kept."""
         if self.ahead:
             self.refresh()
-        return to_torch(self._array) if self.ahead else self.tensor.detach()
+        if not self.ahead:
+            return self.tensor.detach()
+        return to_torch(self._array, CPU if self.tensor.is_meta else self.tensor.device)
 
     def remember(self, key: Any, value: Any) -> None:
         """Keep something that was computed from `value()`, in place of a copy of the value."""

@@ -1,10 +1,32 @@
-"""Finds a JAX device by its name. A loaded export does so too, so this needs no torch."""
+"""JAX's devices: finding one by its name, and sharing them. This needs no torch."""
 
+import contextlib
+import os
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 
 from torch_bridge.errors import BridgeError
+
+_PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
+_MEMORY_SETTINGS = (
+    _PREALLOCATE, "XLA_PYTHON_CLIENT_ALLOCATOR", "XLA_PYTHON_CLIENT_MEM_FRACTION",
+    "XLA_CLIENT_MEM_FRACTION",
+)  # fmt: skip
+
+
+@contextlib.contextmanager
+def memory_on_demand() -> Iterator[None]:
+    """If JAX starts inside, it takes a card's memory as it needs it, unless the user has chosen."""
+    if any(name in os.environ for name in _MEMORY_SETTINGS):
+        yield
+        return
+    os.environ[_PREALLOCATE] = "false"
+    try:
+        yield
+    finally:
+        os.environ.pop(_PREALLOCATE, None)
 
 
 def find_device(wanted: Any) -> Any:

@@ -11,7 +11,7 @@ import jax
 import optax
 import pytest
 import torch
-from helpers import same
+from helpers import Lambda, same
 from training_models import class_loss, cnn, eager_losses, images
 
 from torch_bridge import BridgeError, JittableModule
@@ -40,6 +40,10 @@ def work(address, rank, folder):
         losses.append(class_loss(fast.eval(), *batches[0]).item())
     fast.write_back()
     losses.append(class_loss(model, *batches[0]).item())
+    torch.manual_seed(rank)
+    noise = JittableModule(Lambda(lambda _, x: x + torch.rand(())), mesh=mesh)(torch.zeros(4))
+    assert len(set(noise.tolist())) == 1, "each process has drawn its own number"
+    step(*(part[:4] for part in batches[0]))  # A first run, with a spare of the state.
     (folder / f"{rank}.json").write_text(json.dumps(losses))
 
 

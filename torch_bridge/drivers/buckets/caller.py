@@ -19,7 +19,7 @@ from torch_bridge.signature.arguments import Arguments
 from torch_bridge.signature.template import TENSOR, Builder, Flattener, leaves
 from torch_bridge.stages import Call, Core, resolve, trace
 from torch_bridge.stages.variants import MOST_KEYS
-from torch_bridge.state.convert import as_tensor
+from torch_bridge.state.convert import as_tensor, home_of
 from torch_bridge.xla.mode import program_mode
 
 _CACHES = ("cache", "past_key_values", "cache_params")
@@ -90,6 +90,8 @@ class Buckets:
             random = _is_random(whole)
 
             def run(tensors: dict[str, Any]) -> Any:
+                if arguments.from_jax:
+                    tensors = {name: x.to(whole.scan.device) for name, x in tensors.items()}
                 return self._reference(method, *call.with_tensors(tensors, as_given=False))
 
             with (
@@ -105,7 +107,7 @@ class Buckets:
     def _reference(self, method: str, args: Any, kwargs: Any) -> Any:
         """The result in eager PyTorch, which compiles nothing, if PyTorch has the weights."""
         core, flat = self._core, Arguments(args, kwargs)
-        args, kwargs, _ = flat.rebuild(list(map(as_tensor, flat.tensors)))
+        args, kwargs, _ = flat.rebuild([as_tensor(x, home_of(core.model)) for x in flat.tensors])
         if any(parameter.is_meta for parameter in core.model.parameters()):
             return make_call(core, method, tuple(args), kwargs)
         with core.locked():

@@ -12,7 +12,7 @@ from torch_bridge.errors import BridgeWarning
 from torch_bridge.signature.arguments import Arguments
 from torch_bridge.signature.template import Builder, Flattener
 from torch_bridge.stages import Core, Method, resolve
-from torch_bridge.state.convert import as_tensor
+from torch_bridge.state.convert import as_tensor, home_of
 from torch_bridge.xla.mode import program_mode
 
 
@@ -55,7 +55,8 @@ def _call_eagerly(
         # A model that has raised may want the NumPy arrays among its tensors as they are.
         foreign = jax.Array if raised and not arguments.from_jax else (jax.Array, np.ndarray)
         if any(isinstance(array, foreign) for array in arguments.tensors):
-            args, kwargs, _ = arguments.rebuild(list(map(as_tensor, arguments.tensors)))
+            device = home_of(core.model)
+            args, kwargs, _ = arguments.rebuild([as_tensor(x, device) for x in arguments.tensors])
     if arguments is None or not arguments.from_jax:
         return function(*args, **kwargs)
     flat = Flattener(arrays=torch.Tensor)
