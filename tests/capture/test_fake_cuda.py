@@ -11,6 +11,9 @@ from torch import nn
 from torch_bridge import JittableModule
 from torch_bridge.capture import whole
 from torch_bridge.drivers.calling.calls import prepare
+from torch_bridge.signature.arguments import Arguments
+from torch_bridge.stages import Call
+from torch_bridge.stages.key import difference
 
 aten = torch.ops.aten
 QUICK = ("lstm cell", "gru cell")
@@ -82,3 +85,22 @@ def test_a_tiny_layer_tells_the_dtypes_under_autocast(kind, packet):
     with torch.autocast("cpu"):
         found = whole.recurrent_dtypes(packet, [x, torch.zeros(1, 2, 4), list(layer.parameters())])
         assert found == {result.dtype for result in layer(x)} and torch.is_autocast_enabled("cpu")
+
+
+def test_devices_are_part_of_the_key(monkeypatch):
+    class OnCard(torch.nn.Parameter):
+        device = CARD
+
+    fast, x = JittableModule(nn.Identity()), torch.ones(2)
+
+    def key(x):
+        return Call(fast._core, "forward", Arguments((x,), {})).key
+
+    plain = key(x)
+    assert plain == key(x.numpy()) == key(x.to("meta"))
+    assert "device of an argument" in difference(plain, key(OnCard(x, requires_grad=False)))
+    with torch.device(CARD):
+        assert difference(plain, key(x)) == "the default device changed"
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 1)
+    assert "current card" in difference(plain, key(x))

@@ -55,6 +55,7 @@ class Request:
     value_of: Callable[[int, Any], torch.Tensor] | None
     seed: np.ndarray | None  # If the call has drawn one already.
     shape_env: Any  # If forms have symbolic sizes.
+    agreed: Callable[[np.ndarray], np.ndarray] = lambda seed: seed  # One seed for all processes.
 
 
 @dataclasses.dataclass
@@ -105,7 +106,7 @@ def capture(request: Request) -> Trace:
 
         def seed() -> np.ndarray:
             following = torch.Generator().set_state(state)
-            return draw_seed(following) if request.seed is None else request.seed
+            return request.agreed(draw_seed(following)) if request.seed is None else request.seed
 
         def value_of(number: int) -> torch.Tensor:
             assert request.value_of is not None

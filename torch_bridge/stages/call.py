@@ -15,6 +15,7 @@ from torch_bridge.ir.graph import Spec, spec_of
 from torch_bridge.signature.arguments import Arguments
 from torch_bridge.stages.core import Core
 from torch_bridge.stages.key import Key, modes
+from torch_bridge.state.convert import CPU
 from torch_bridge.state.slot import Slot
 
 Method = str | Callable[..., Any]  # The name of one of the model's, or `function(model, ...)`.
@@ -30,6 +31,16 @@ def resolve(model: torch.nn.Module, method: Method) -> Callable[..., Any]:
     return found
 
 
+def _devices(arguments: Arguments, home: torch.device) -> tuple[Any, ...]:
+    """What decides the devices that the model sees. It sees a JAX array at `home`."""
+    found: tuple[Any, ...] = (torch.cuda.current_device() if torch.cuda.is_initialized() else 0,)
+    for number, tensor in enumerate(arguments.tensors):
+        if isinstance(tensor, torch.Tensor) and tensor.device != home:
+            shown = CPU if tensor.is_meta else tensor.device
+            found += ((number, shown),) * (shown != home)
+    return found
+
+
 class Call:
     """Numbers its tensors as capture does: arguments, surroundings, strays. It needs the lock."""
 
@@ -38,7 +49,8 @@ class Call:
         core.store.take_edits()
         named = isinstance(method, str)
         self.scan = core.scanner.scan(arguments.code if named else [method, *arguments.code])
-        self.key = Key(method if named else None, arguments.key, self.scan.state, modes())
+        devices = _devices(arguments, self.scan.device)
+        self.key = Key(method if named else None, arguments.key, self.scan.state, modes(), devices)
         self.given = len(arguments.tensors)
         # The arguments whose dtype may be JAX's or NumPy's habit rather than the caller's wish.
         self.loose: Collection[int] = range(self.given) if arguments.from_jax else ()

@@ -18,6 +18,7 @@ class Key(NamedTuple):
     arguments: Any
     state: State
     modes: tuple[Any, ...]
+    devices: Any = ()  # Of the arguments that are not where the model is, and the current card.
     layouts: Any = None  # The strides of the arguments, once a trace has depended on them.
     dtypes: Any = None  # Those of the arrays that a pure function is given for the state.
 
@@ -55,6 +56,8 @@ def difference(before: Key, after: Key) -> str:
     changes += [
         f"{name} changed" for name, a, b in zip(MODE_NAMES, before.modes, after.modes) if a != b
     ]
+    if before.devices != after.devices:
+        changes.append("the device of an argument or the current card changed")
     if before.layouts != after.layouts:
         changes.append("the strides of an argument changed")
     if before.dtypes != after.dtypes and not changes:
@@ -75,6 +78,12 @@ def _only_places(mode: Any) -> bool:
     return type(mode) is torch_private.DeviceContext or getattr(mode, "only_places", False)
 
 
+def _default_card() -> Any:
+    """Where new tensors go, or 0 if capture shows them on the CPU."""
+    modes = (m for m in torch_private.function_modes() if type(m) is torch_private.DeviceContext)
+    return next((mode.device for mode in modes if mode.device.type not in ("cpu", "meta")), 0)
+
+
 def is_intercepted() -> bool:
     """Whether something around the call has to see each of PyTorch's operators."""
     return bool(
@@ -88,7 +97,14 @@ def is_intercepted() -> bool:
     )
 
 
-MODE_NAMES = ("grad mode", "autocast", "the default dtype", "matmul precision", "the set of rules")
+MODE_NAMES = (
+    "grad mode",
+    "autocast",
+    "the default dtype",
+    "matmul precision",
+    "the set of rules",
+    "the default device",
+)
 
 
 def modes() -> tuple[Any, ...]:
@@ -98,4 +114,5 @@ def modes() -> tuple[Any, ...]:
         for device in ("cpu", "cuda")
     )
     grad = torch.is_grad_enabled()
-    return grad, autocast, torch.get_default_dtype(), matmul_precision(), revision()
+    device = torch_private.function_depth() and _default_card()
+    return grad, autocast, torch.get_default_dtype(), matmul_precision(), revision(), device

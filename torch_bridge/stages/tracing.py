@@ -44,6 +44,7 @@ def trace(
         request = Request(
             resolve(core.model, method or call.method), call.arguments, scan.surroundings,
             core.model, shown, value_of if has_values else None, call.seed, shape_env,
+            core.placement.agreed,
         )  # fmt: skip
         core.stats.traces += 1
         found = capture(request)

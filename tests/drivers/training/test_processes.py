@@ -41,8 +41,10 @@ def work(address, rank, folder):
     fast.write_back()
     losses.append(class_loss(model, *batches[0]).item())
     torch.manual_seed(rank)
-    noise = JittableModule(Lambda(lambda _, x: x + torch.rand(())), mesh=mesh)(torch.zeros(4))
-    assert len(set(noise.tolist())) == 1, "each process has drawn its own number"
+    for draw in (lambda: torch.rand(()), lambda: torch.randint(2**20, ()).item()):
+        noisy = Lambda(lambda m, x: x + m.draw(), draw=draw)
+        noise = JittableModule(noisy, mesh=mesh)(torch.zeros(4))
+        assert len(set(noise.tolist())) == 1, "each process has drawn its own number"
     step(*(part[:4] for part in batches[0]))  # A first run, with a spare of the state.
     (folder / f"{rank}.json").write_text(json.dumps(losses))
 
