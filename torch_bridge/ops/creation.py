@@ -7,7 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from torch_bridge.ir.dtypes import accumulator, is_complex, is_exact, jax_dtype, torch_dtype
+from torch_bridge.ir.dtypes import (
+    SCALARS,
+    accumulator,
+    is_complex,
+    is_exact,
+    jax_dtype,
+    torch_dtype,
+)
 from torch_bridge.ops.arrays import broadcast, cast, divide, full, select
 from torch_bridge.ops.registry import Context, rule
 
@@ -53,13 +60,20 @@ def _widest(dtype: np.dtype) -> np.dtype:
     return jax_dtype(torch_dtype(np.dtype(np.complex128 if is_complex(dtype) else np.float64)))
 
 
+def _avoids_float64(ctx: Context) -> bool:
+    """Then NumPy computes the terms that are known beforehand."""
+    return ctx.target.float_bits == 32 and ctx.dtype not in (np.float64, np.complex128)
+
+
 @rule("arange.start", "arange.start_step")
-def _arange(ctx: Context, start: Any, end: Any, step: Any = 1, **options: Any) -> Array:
+def _arange(ctx: Context, start: Any, end: Any, step: Any = 1, **options: Any) -> Any:
     whole = not isinstance(start, float) and not isinstance(step, float)
     if is_exact(ctx.dtype):
         dtype = ctx.dtype
     elif whole:
         dtype = accumulator(ctx.dtype)
+    elif _avoids_float64(ctx):
+        return (start + step * np.arange(ctx.shape[0])).astype(ctx.dtype)
     else:
         dtype = _widest(ctx.dtype)
     terms = lax.iota(dtype, ctx.shape[0])
@@ -89,15 +103,31 @@ def _spaced(start: Any, end: Any, steps: int, dtype: np.dtype) -> Array:
     return lax.select(index < steps // 2, rising, falling)
 
 
+def _known_terms(ctx: Context, start: Any, end: Any, steps: int) -> np.ndarray | None:
+    """`_spaced` in NumPy's widest type, if the ends are numbers and the chip lacks that type."""
+    if not (_avoids_float64(ctx) and isinstance(start, SCALARS) and isinstance(end, SCALARS)):
+        return None
+    start, end = (cast(x, ctx.dtype).astype(_widest(ctx.dtype)) for x in (start, end))
+    step, index = (end - start) / max(steps - 1, 1), np.arange(steps)
+    rises = index < max(steps // 2, 1)
+    return np.where(rises, start + step * index, end - step * (steps - 1 - index))
+
+
 @rule("linspace")
-def _linspace(ctx: Context, start: Any, end: Any, steps: int, **options: Any) -> Array:
+def _linspace(ctx: Context, start: Any, end: Any, steps: int, **options: Any) -> Any:
+    if is_exact(ctx.dtype) and (terms := _known_terms(ctx, start, end, steps)) is not None:
+        return terms.astype(ctx.dtype)
     dtype = _widest(ctx.dtype) if is_exact(ctx.dtype) else accumulator(ctx.dtype)
     return cast(_spaced(cast(start, ctx.dtype), cast(end, ctx.dtype), steps, dtype), ctx.dtype)
 
 
 @rule("logspace")
-def _logspace(ctx: Context, start: Any, end: Any, steps: int, base: float, **options: Any) -> Array:
-    dtype = _widest(ctx.dtype)
+def _logspace(ctx: Context, start: Any, end: Any, steps: int, base: float, **options: Any) -> Any:
+    if (terms := _known_terms(ctx, start, end, steps)) is not None:
+        with np.errstate(all="ignore"):
+            return (base**terms).astype(ctx.dtype)
+    narrow = _avoids_float64(ctx) and not is_exact(ctx.dtype)  # As torch computes on a GPU.
+    dtype = accumulator(ctx.dtype) if narrow else _widest(ctx.dtype)
     exponents = _spaced(cast(start, ctx.dtype), cast(end, ctx.dtype), steps, dtype)
     return cast(lax.pow(cast(base, dtype), exponents), ctx.dtype)
 

@@ -164,7 +164,7 @@ def _poisson(ctx: Context, rate: Array, generator: None) -> Array:
 
 @rule("binomial")
 def _binomial(ctx: Context, trials: Array, p: Array, generator: None) -> Array:
-    dtype = jax_dtype(torch.float64)
+    dtype = jax_dtype(torch.float64) if ctx.target.float_bits == 64 else accumulator(ctx.dtype)
     return random.binomial(ctx.key(), cast(trials, dtype), cast(p, dtype), ctx.shape, dtype)
 
 

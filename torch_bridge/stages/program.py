@@ -14,6 +14,7 @@ from torch_bridge.ir.graph import Spec, inputs_of, is_random
 from torch_bridge.ops.lowering import Lowering, key_from_seed
 from torch_bridge.targets import Target
 from torch_bridge.xla.executable import Executable, Lowered
+from torch_bridge.xla.narrowing import narrowed
 from torch_bridge.xla.status import Status
 
 
@@ -87,7 +88,8 @@ class Program:
 
     def lower(self) -> Lowered:
         """The program before XLA has seen it. It needs x64, and neither values nor devices."""
-        status, target = Status(), self.target
+        target = self.target
+        status = Status(in_words=target.float_bits == 32)
 
         def function(*arrays: Any) -> Any:
             return self.evaluate(status, arrays)
@@ -95,7 +97,7 @@ class Program:
         function.__name__ = self.name
         state = jax.tree.map(lambda x: x.sharding, [self.inputs[s] for s in self.replaced])
         jitted = jax.jit(
-            function,
+            narrowed(function, target.index_bits == 32, target.float_bits == 32),
             donate_argnums=range(len(self.donated) if self.donates else 0),
             out_shardings=(state, self.whole if target.mesh is None else None, self.whole),
             keep_unused=True,

@@ -9,6 +9,7 @@ CUDA = dataclasses.replace(
     PORTABLE,
     name="cuda",
     torch_device="cuda",
+    index_bits=32,
     kernels=(Kernel.CUDNN_ATTENTION, Kernel.TILED_ATTENTION, Kernel.BLOCKED_ATTENTION),
     asked_kernels=(Kernel.PALLAS,),
     long_attention=256 * 256,

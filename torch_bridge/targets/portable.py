@@ -11,6 +11,7 @@ PORTABLE = Target(
     name="portable",
     torch_device=None,
     index_bits=64,
+    float_bits=64,
     precisions={
         "highest": Precision.HIGHEST,
         "high": Precision.DEFAULT,

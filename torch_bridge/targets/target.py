@@ -42,6 +42,7 @@ class Target:
     name: str  # As JAX names the platform when it lowers or exports.
     torch_device: str | None  # The type of torch's devices that have the same memory.
     index_bits: int  # The widest integers that the chip computes on without emulation.
+    float_bits: int  # The same for floats.
     precisions: Mapping[str, lax.Precision] = dataclasses.field(hash=False)  # By torch's setting.
     # The floats narrower than float32 that XLA takes as they are. Others are widened first.
     narrow_products: tuple[str, ...]

@@ -9,6 +9,7 @@ TPU = dataclasses.replace(
     PORTABLE,
     name="tpu",
     index_bits=32,
+    float_bits=32,
     kernels=(
         Kernel.SPLASH_ATTENTION,
         Kernel.TILED_ATTENTION,

@@ -1,6 +1,7 @@
 """How a program reports that something did not hold: as the array [condition, observed value].
 
-The condition's number is -1 if all hold. Exports store this layout.
+The condition's number is -1 if all hold. Exports store this layout, in float64. For a chip without
+that type it is four int32: the condition, the value's type, and the value's two halves.
 """
 
 import dataclasses
@@ -12,6 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from torch_bridge.errors import BridgeError
+
+_TYPES = ("<i8", "<u8", "<f4")  # Of a value in words.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,9 +38,10 @@ class WrongGuess(BridgeError):
 class Status:
     """Collects conditions while JAX traces a function."""
 
-    def __init__(self, conditions: list[Condition] | None = None) -> None:
+    def __init__(self, conditions: list[Condition] | None = None, in_words: bool = False) -> None:
         self.conditions = [] if conditions is None else conditions
-        self._reports: list[tuple[Any, Any, Any]] = []
+        self._in_words = in_words
+        self._reports: list[tuple[int | None, Any, Any]] = []  # None marks an inner status.
 
     def require(self, condition: Condition, ok: Any, value: Any = 0) -> None:
         """The program fails unless the scalar `ok` is true."""
@@ -46,30 +50,47 @@ class Status:
 
     def inner(self) -> "Status":
         """The status of a branch or a loop's body, which has to leave it as `array()`."""
-        return Status(self.conditions)
+        return Status(self.conditions, self._in_words)
 
     def include(self, array: jax.Array) -> None:
         """Take over the array of an inner status."""
-        self._reports.append((array[0], array[0] < 0, array[1]))
+        self._reports.append((None, array[0] < 0, array))
 
     def array(self) -> jax.Array:
         """The first condition that does not hold, and the value that it saw."""
-        array = jnp.array([-1, 0], dtype=float)
+        encode = _words if self._in_words else _floats
+        array = jnp.array([-1, 0, 0, 0], np.int32) if self._in_words else jnp.array([-1, 0], float)
         for number, ok, value in reversed(self._reports):
-            failed = jnp.stack([jnp.asarray(number, float), jnp.real(value).astype(float)])
-            array = jnp.where(ok, array, failed)
+            array = jnp.where(ok, array, value if number is None else encode(number, value))
         return array
+
+
+def _floats(number: int, value: Any) -> jax.Array:
+    return jnp.stack([jnp.asarray(number, float), jnp.real(value).astype(float)])
+
+
+def _words(number: int, value: Any) -> jax.Array:
+    value = jnp.real(value)
+    if jnp.issubdtype(value.dtype, jnp.floating):
+        words = [2, jax.lax.bitcast_convert_type(value.astype(np.float32), np.int32), 0]
+    else:
+        whole = value.astype(np.int64)
+        words = [value.dtype == np.uint64, whole, whole >> 32]
+    return jnp.stack([jnp.asarray(word).astype(np.int32) for word in (number, *words)])
 
 
 def failure(conditions: Sequence[Condition], array: Any) -> BridgeError | None:
     """The error that a status stands for, if any."""
-    failed, observed = np.asarray(array).tolist()
+    array = np.asarray(array)
+    failed, observed, *words = array.tolist()
     if failed < 0:
         return None
+    if words:
+        observed = np.array(words, "<i4").view(_TYPES[observed])[0].item()
     *_, condition = so_far = conditions[: int(failed) + 1]
     if condition.error is None:
         return WrongGuess([guard for guard in so_far if guard.error is None], observed)
-    shown = int(observed) if observed.is_integer() else observed
+    shown = int(observed) if float(observed).is_integer() else observed
     message = condition.message.replace("{}", str(shown))
     return condition.error(f"{message}, at {condition.where}" if condition.where else message)
 
