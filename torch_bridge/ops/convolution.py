@@ -35,6 +35,7 @@ def windows_of(x: Array, kernel: Sequence[int], *geometry: Sequence[int]) -> lis
 
 
 def _times(ctx: Context, x: Array, matrix: Array, axis: int) -> Array:
+    ctx = ctx.at(ctx.target.convolution_precision)
     return contract(ctx, x, matrix, (((x.ndim - 1,), (axis,)), ((), ())))
 
 
@@ -60,12 +61,13 @@ def convolve(
         geometry = stride, [low for low, _ in padding], dilation
         if (result := _by_slices(ctx, x, kernel, geometry, groups)) is not None:
             return result
+    precision = ctx.at(ctx.target.convolution_precision).precision_for(kernel.dtype)
     if kernel.dtype.name not in ctx.target.narrow_convolutions:
         x, kernel = widen(x), widen(kernel)
     space = "DHW"[2 - x.ndim :]
     layouts = (f"N{space}C", f"{space}IO", f"N{space}C")
     return lax.conv_general_dilated(
-        x, kernel, stride, padding, spread, dilation, layouts, groups, precision=ctx.precision
+        x, kernel, stride, padding, spread, dilation, layouts, groups, precision=precision
     )
 
 

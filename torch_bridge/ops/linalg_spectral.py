@@ -10,9 +10,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from torch_bridge.ir.dtypes import accumulator
-from torch_bridge.ops.arrays import widen
+from torch_bridge.ops import jacobi
+from torch_bridge.ops.arrays import cast, widen
 from torch_bridge.ops.linalg_solve import LinAlgError, adjoint, from_triangle
 from torch_bridge.ops.registry import Context, rule
+from torch_bridge.targets import Fault
+
+# As in torch, the setting for matrix products does not reach into these.
+_product = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 
 
 def _results(ctx: Context, *parts: Array | None) -> tuple[Array, ...]:
@@ -50,15 +55,14 @@ def _geqrf(ctx: Context, a: Array) -> tuple[Array, ...]:
     return reflectors.mT, scales
 
 
-def _reflect(ctx: Context, reflectors: Array, scales: Array, b: Array, inverse: bool) -> Array:
+def _reflect(reflectors: Array, scales: Array, b: Array, inverse: bool) -> Array:
     """Q @ b, or Q's adjoint times b, without forming Q."""
     rows, count = reflectors.shape[-2], scales.shape[-1]
     vectors = jnp.tril(reflectors[..., :count], -1) + jnp.eye(rows, count, dtype=b.dtype)
-    product = functools.partial(jnp.matmul, precision=ctx.precision)
 
     def apply(b: Array, reflector: tuple[Array, Array]) -> tuple[Array, None]:
         vector, scale = reflector[0][..., None], reflector[1][..., None, None]
-        return b - scale * vector * product(adjoint(vector), b), None
+        return b - scale * vector * _product(adjoint(vector), b), None
 
     steps = jnp.moveaxis(vectors, -1, 0), jnp.moveaxis(scales.conj() if inverse else scales, -1, 0)
     return lax.scan(apply, b, steps, reverse=not inverse)[0]
@@ -68,7 +72,7 @@ def _reflect(ctx: Context, reflectors: Array, scales: Array, b: Array, inverse: 
 def _householder_product(ctx: Context, reflectors: Array, scales: Array) -> Array:
     # JAX's own primitive has no derivative, and orthogonal parametrisations are trained.
     identity: Any = _identity(ctx.out)
-    return _reflect(ctx, reflectors, scales, identity, inverse=False)
+    return _reflect(reflectors, scales, identity, inverse=False)
 
 
 @rule("ormqr")
@@ -76,18 +80,24 @@ def _ormqr(
     ctx: Context, reflectors: Array, scales: Array, b: Array, left: bool, transpose: bool
 ) -> Array:
     if left:
-        return _reflect(ctx, reflectors, scales, b, transpose)
-    return adjoint(_reflect(ctx, reflectors, scales, adjoint(b), not transpose))
+        return _reflect(reflectors, scales, b, transpose)
+    return adjoint(_reflect(reflectors, scales, adjoint(b), not transpose))
+
+
+def _singular(ctx: Context, a: Array, full: bool, vectors: bool = True) -> tuple[Any, ...]:
+    _check_finite(ctx, a, "linalg.svd")
+    if Fault.SVD_ABORTS in ctx.target.faults:
+        return jacobi.svd(ctx, a, full)
+    if not vectors:
+        return None, jnp.linalg.svd(a, compute_uv=False), None
+    return tuple(jnp.linalg.svd(a, full_matrices=full))
 
 
 @rule("_linalg_svd")
 def _svd(ctx: Context, a: Array, full: bool, vectors: bool, *, driver: Any) -> tuple[Array, ...]:
     if a.size == 0:
         return _results(ctx, _identity(ctx.out[0]), None, _identity(ctx.out[2]))
-    _check_finite(ctx, a, "linalg.svd")
-    if not vectors:
-        return _results(ctx, None, jnp.linalg.svd(a, compute_uv=False), None)
-    return tuple(jnp.linalg.svd(a, full_matrices=full))
+    return _results(ctx, *_singular(ctx, a, full and vectors, vectors))
 
 
 @rule("_linalg_eigh")
@@ -113,17 +123,17 @@ def _eigenvalues(ctx: Context, a: Array) -> Array:
 
 def _pseudo_inverse(ctx: Context, a: Array, atol: Any, rtol: Any, hermitian: bool) -> Any:
     """The pseudo-inverse, the rank and the singular values."""
-    product = functools.partial(jnp.matmul, precision=ctx.precision)
     plain = lax.stop_gradient(a)
     if hermitian:
         u, values = lax.linalg.eigh(from_triangle(plain, upper=False), symmetrize_input=False)
         vh = adjoint(u)
     else:
-        _check_finite(ctx, a, "linalg.svd")
-        u, values, vh = jnp.linalg.svd(plain, full_matrices=False)
+        u, values, vh = _singular(ctx, plain, full=False)
+    if ctx.target.float_bits == 32:  # torch passes tolerances in float64.
+        atol, rtol = cast(atol, values.dtype), cast(rtol, values.dtype)
     floor = jnp.maximum(atol, rtol * jnp.abs(values).max(-1))
     kept = jnp.abs(values) > floor[..., None]
-    inverse = product(adjoint(vh) * jnp.where(kept, 1 / values, 0)[..., None, :], adjoint(u))
+    inverse = _product(adjoint(vh) * jnp.where(kept, 1 / values, 0)[..., None, :], adjoint(u))
 
     # The derivative of the singular vectors is infinite where values repeat; this one is not.
     @jax.custom_jvp
@@ -131,10 +141,10 @@ def _pseudo_inverse(ctx: Context, a: Array, atol: Any, rtol: Any, hermitian: boo
         return inverse
 
     def derivative(tangent: Array, _: Array, a: Array, inverse: Array) -> Array:
-        left = product(product(inverse, adjoint(inverse)), adjoint(tangent))
-        right = product(adjoint(tangent), product(adjoint(inverse), inverse))
-        total = left - product(product(left, a), inverse) + right
-        return total - product(inverse, product(a, right) + product(tangent, inverse))
+        left = _product(_product(inverse, adjoint(inverse)), adjoint(tangent))
+        right = _product(adjoint(tangent), _product(adjoint(inverse), inverse))
+        total = left - _product(_product(left, a), inverse) + right
+        return total - _product(inverse, _product(a, right) + _product(tangent, inverse))
 
     attach.defjvps(derivative, None)
     return attach(a, inverse), kept.sum(-1), values
@@ -162,8 +172,8 @@ def _least_squares(ctx: Context, a: Array, b: Array, rcond: Any, *, driver: Any)
     elif rcond is None or rcond < 0:
         rcond = jnp.finfo(a.dtype).eps * (max(rows, columns) if rcond is None else 0.5)
     inverse, rank, values = _pseudo_inverse(ctx, a, 0, rcond, hermitian=False)
-    x = jnp.matmul(inverse, b, precision=ctx.precision)
-    residuals = (jnp.abs(jnp.matmul(a, x, precision=ctx.precision) - b) ** 2).sum(-2)
+    x = _product(inverse, b)
+    residuals = (jnp.abs(_product(a, x) - b) ** 2).sum(-2)
     if driver in ("gelsd", "gelss") and rows > columns and b.size:
         ctx.guard((rank == columns).all(), 0 not in ctx.out[1].shape)
     parts = zip((x, residuals, rank, values), ctx.out)
@@ -173,7 +183,7 @@ def _least_squares(ctx: Context, a: Array, b: Array, rcond: Any, *, driver: Any)
 @rule("linalg_matrix_exp")
 def _matrix_exp(ctx: Context, a: Array) -> Array:
     """Scaling and squaring around a Taylor polynomial, which needs products only."""
-    a, product = widen(a), functools.partial(jnp.matmul, precision=ctx.precision)
+    a = widen(a)
     if a.shape[-1] <= 1:
         return jnp.exp(a)
     norm = jnp.abs(lax.stop_gradient(a)).sum(-2, keepdims=True).max(-1, keepdims=True)
@@ -182,11 +192,11 @@ def _matrix_exp(ctx: Context, a: Array) -> Array:
     terms = 24 if jnp.finfo(a.dtype).bits == 64 else 15  # Enough for a norm of two.
 
     def horner(total: Array, k: Array) -> tuple[Array, None]:
-        return identity + product(a, total) / k, None
+        return identity + _product(a, total) / k, None
 
     def square(step: Array, x: Array) -> Array:
         def some(x: Array) -> Array:
-            return jnp.where(step < squarings, product(x, x), x)
+            return jnp.where(step < squarings, _product(x, x), x)
 
         return lax.cond((step < squarings).any(), some, lambda x: x, x)
 
@@ -214,4 +224,4 @@ def _trilinear(ctx: Context, a: Array, b: Array, c: Array, *axes: Sequence[int])
     *inputs, output = map(without, axes[:4])
     output = "".join(letter for letter in output if letter in "".join(inputs))
     equation = f"{','.join(inputs)}->{output}"
-    return jnp.einsum(equation, a, b, c, precision=ctx.precision).reshape(ctx.shape)
+    return jnp.einsum(equation, a, b, c, precision=ctx.precision_for(a.dtype)).reshape(ctx.shape)

@@ -55,7 +55,8 @@ class _Stack:
 
     def _product(self, x: Array, matrix: Array) -> Array:
         flat = x.astype(matrix.dtype).reshape(math.prod(x.shape[:-1]), x.shape[-1])
-        return linear(self.ctx, flat, matrix, None, True).reshape(*x.shape[:-1], matrix.shape[0])
+        ctx = self.ctx.at(self.ctx.target.recurrent_precision)
+        return linear(ctx, flat, matrix, None, True).reshape(*x.shape[:-1], matrix.shape[0])
 
     def _direction(
         self, x: Array, alive: Array | None, state: State, params: Sequence[Array], reverse: bool

@@ -41,8 +41,18 @@ class Context:
 
     @property
     def precision(self) -> jax.lax.Precision:
-        """The precision of matrix products and convolutions, after torch's setting."""
+        """The precision of float32 matrix products, after torch's setting."""
         return self.target.precisions[self.target.matmul_precision]
+
+    def precision_for(self, dtype: Any) -> jax.lax.Precision:
+        """The precision of a product whose factors have this dtype."""
+        return self.target.exact_precisions.get(np.dtype(dtype).name, self.precision)
+
+    def at(self, setting: str) -> "Context":
+        """The context of products that another of torch's settings governs."""
+        return dataclasses.replace(
+            self, target=dataclasses.replace(self.target, matmul_precision=setting)
+        )
 
     def has(self, kernel: Kernel) -> bool:
         """Whether the target wants this way of computing."""

@@ -1,6 +1,7 @@
 """Takes graphs through the passes, and programs through XLA, each once."""
 
 import collections
+import dataclasses
 import warnings
 import weakref
 from typing import Any
@@ -13,8 +14,9 @@ from torch_bridge.ir.graph import fingerprint, subgraphs
 from torch_bridge.ir.schemas import name_of
 from torch_bridge.ops.registry import revision
 from torch_bridge.options import Options
+from torch_bridge.passes.lacking import with_lacking_on_host
 from torch_bridge.passes.pipeline import optimize, require_known
-from torch_bridge.stages.key import matmul_precision
+from torch_bridge.stages.key import matmul_precision, precision
 from torch_bridge.stages.program import Computation, Program
 from torch_bridge.state.placement import Placement
 from torch_bridge.targets import Target
@@ -40,7 +42,7 @@ def refuse_host_operators(graph: fx.Graph, because: str) -> None:
     if missing := host_operators(graph):
         listing = "".join(f"\n  {name}, at {', '.join(at[:3])}" for name, at in missing.items())
         raise BridgeError(
-            f"these operators have no JAX rule, and {because}:{listing}\n"
+            f"these operators have no JAX rule for this device, and {because}:{listing}\n"
             "Give each one a rule with torch_bridge.register_rule"
         )
 
@@ -55,8 +57,14 @@ class Compiler:
 
     def target(self) -> Target:
         """What to lower for, under torch's present settings."""
-        place = self.placement
-        return place.target.under(self.options, matmul_precision(), place.mesh, place.batch_axes)
+        place, backend = self.placement, self.placement.target.switches
+        return dataclasses.replace(
+            place.target.under(
+                self.options, matmul_precision(backend), place.mesh, place.batch_axes
+            ),
+            convolution_precision=precision(backend, "conv"),
+            recurrent_precision=precision(backend, "rnn"),
+        )
 
     def _admit(self, graph: fx.Graph) -> None:
         """Warn once of each operator that runs on the host, or refuse them all if strict."""
@@ -66,9 +74,9 @@ class Compiler:
             if name not in self.stats.host_operators:
                 self.stats.host_operators.append(name)
                 warnings.warn(
-                    f"{name} (at {lines[0]}) has no JAX rule and runs in PyTorch on the host. Each "
-                    "use stops the program and copies its operands there and back. "
-                    "torch_bridge.register_rule adds a rule; strict=True makes this an error",
+                    f"{name} (at {lines[0]}) has no JAX rule for this device, and runs in PyTorch "
+                    "on the host. Each use stops the program and copies its operands there and "
+                    "back. torch_bridge.register_rule adds a rule; strict=True makes this an error",
                     BridgeWarning,
                     stacklevel=2,
                 )
@@ -77,8 +85,9 @@ class Compiler:
         self, graph: fx.Graph, weights: Any = (), target: Target | None = None, last: Any = None
     ) -> Computation:
         """A graph after the passes, which `optimize` describes."""
-        self._admit(graph)
         target = target or self.target()
+        graph = with_lacking_on_host(graph, target)
+        self._admit(graph)
         return Computation(optimize(graph, target, self.options, weights, last), target)
 
     def shared(self, program: Program, computation: Computation, *settings: Any) -> Program:

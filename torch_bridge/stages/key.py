@@ -1,5 +1,6 @@
 """What a call is filed under, torch's modes among it, and how two such keys differ."""
 
+import itertools
 from typing import Any, NamedTuple
 
 import torch
@@ -65,12 +66,21 @@ def difference(before: Key, after: Key) -> str:
     return "; ".join(changes[:3]) or "a value that the model reads from a tensor changed"
 
 
-def matmul_precision() -> str:
-    """torch's setting for float32 products, by whichever of its two interfaces it was made."""
-    try:
-        return torch.get_float32_matmul_precision()
-    except RuntimeError:
-        return "high" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "highest"
+_SETTINGS = {"tf32": "high", "bf16": "medium"}  # Anything else is "highest".
+_SWITCHES = [
+    (backend, kind) for backend in ("cuda", "mkldnn") for kind in ("matmul", "conv", "rnn")
+]
+
+
+def precision(backend: str, kind: str) -> str:
+    """A backend's setting for float32 "matmul", "conv" or "rnn". The older switches set it too."""
+    return _SETTINGS.get(torch_private.fp32_precision(backend, kind), "highest")
+
+
+def matmul_precision(backend: str = "mkldnn") -> str:
+    """The setting for products. torch takes `cuda.matmul.allow_tf32` to mean "high" everywhere."""
+    own = precision(backend, "matmul")
+    return precision("cuda", "matmul") if own == "highest" else own
 
 
 def _only_places(mode: Any) -> bool:
@@ -98,13 +108,9 @@ def is_intercepted() -> bool:
 
 
 MODE_NAMES = (
-    "grad mode",
-    "autocast",
-    "the default dtype",
-    "matmul precision",
-    "the set of rules",
+    "grad mode", "autocast", "the default dtype", "float32 precision", "the set of rules",
     "the default device",
-)
+)  # fmt: skip
 
 
 def modes() -> tuple[Any, ...]:
@@ -114,5 +120,6 @@ def modes() -> tuple[Any, ...]:
         for device in ("cpu", "cuda")
     )
     grad = torch.is_grad_enabled()
+    switches = tuple(itertools.starmap(torch_private.fp32_precision, _SWITCHES))
     device = torch_private.function_depth() and _default_card()
-    return grad, autocast, torch.get_default_dtype(), matmul_precision(), revision(), device
+    return grad, autocast, torch.get_default_dtype(), switches, revision(), device

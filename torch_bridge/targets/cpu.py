@@ -2,6 +2,8 @@
 
 import dataclasses
 
+from jax.lax import Precision
+
 from torch_bridge.targets.portable import PORTABLE
 from torch_bridge.targets.target import Kernel
 
@@ -9,6 +11,9 @@ CPU = dataclasses.replace(
     PORTABLE,
     name="cpu",
     torch_device="cpu",
+    # XLA computes in full here, whatever it is asked for.
+    precisions={**PORTABLE.precisions, "high": Precision.DEFAULT},
+    exact_precisions={},
     narrow_products=("bfloat16",),
     narrow_convolutions=(),
     passes=(*PORTABLE.passes, "batch_norm", "channels_last", "products", "hoist"),

@@ -2,6 +2,8 @@
 
 import dataclasses
 
+from jax.lax import Precision
+
 from torch_bridge.targets.portable import PORTABLE
 from torch_bridge.targets.target import Kernel
 
@@ -10,11 +12,24 @@ CUDA = dataclasses.replace(
     name="cuda",
     torch_device="cuda",
     index_bits=32,
-    kernels=(Kernel.CUDNN_ATTENTION, Kernel.TILED_ATTENTION, Kernel.BLOCKED_ATTENTION),
+    switches="cuda",
+    precisions={**PORTABLE.precisions, "high": Precision.DEFAULT},  # Both mean TF32.
+    exact_precisions={**PORTABLE.exact_precisions, "float16": Precision.DEFAULT},
+    rounds_products=True,
+    lacks={"convolution": ("uint8", "int8", "int16", "int32", "int64")},
+    kernels=(
+        Kernel.CUDNN_ATTENTION,
+        Kernel.TILED_ATTENTION,
+        Kernel.BLOCKED_ATTENTION,
+        Kernel.TILED_GROUPS,
+        Kernel.SPLIT_GROUPS,
+    ),
     asked_kernels=(Kernel.PALLAS,),
     long_attention=256 * 256,
     pallas="triton",
     faults=(),
 )
 # torch calls these devices "cuda" too.
-ROCM = dataclasses.replace(CUDA, name="rocm", kernels=(Kernel.BLOCKED_ATTENTION,))
+ROCM = dataclasses.replace(
+    CUDA, name="rocm", kernels=(Kernel.BLOCKED_ATTENTION, Kernel.SPLIT_GROUPS)
+)

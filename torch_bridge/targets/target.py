@@ -24,15 +24,23 @@ class Kernel(enum.Enum):
     POOLING_BY_SLICES = "small windows as slices, in the place of XLA's windowed reduction"
     PACKED_SORT = "floats and their positions sorted as one array of int64"
     RAGGED_DOT = "grouped products by XLA's own operator"
+    TILED_GROUPS = "grouped products by our Pallas kernel for GPUs"
+    SPLIT_GROUPS = "grouped products with their rows shared out over a mesh"
 
 
-_OUTSIDE_XLA = {Kernel.SPLASH_ATTENTION, Kernel.CUDNN_ATTENTION, Kernel.TILED_ATTENTION}
+_OUTSIDE_XLA = {
+    Kernel.SPLASH_ATTENTION,
+    Kernel.CUDNN_ATTENTION,
+    Kernel.TILED_ATTENTION,
+    Kernel.TILED_GROUPS,
+}
 
 
 class Fault(enum.Enum):
     """Something that a platform's compiler gets wrong, and that a rule works around."""
 
     MAX_DROPS_NAN = "a windowed maximum may skip a NaN"
+    SVD_ABORTS = "the compiler may end the process on JAX's singular value decomposition"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,10 +51,17 @@ class Target:
     torch_device: str | None  # The type of torch's devices that have the same memory.
     index_bits: int  # The widest integers that the chip computes on without emulation.
     float_bits: int  # The same for floats.
+    switches: str  # The one of torch's backends whose switches of precision apply.
     precisions: Mapping[str, lax.Precision] = dataclasses.field(hash=False)  # By torch's setting.
+    # By dtype, the lowest precision that keeps all its bits. Those left out go by the setting.
+    exact_precisions: Mapping[str, lax.Precision] = dataclasses.field(hash=False)
     # The floats narrower than float32 that XLA takes as they are. Others are widened first.
     narrow_products: tuple[str, ...]
     narrow_convolutions: tuple[str, ...]
+    rounds_products: bool  # Whether a product's float32 sums would cost a trip through memory.
+    summed_products: tuple[str, ...]  # The dtypes for which XLA has no matrix product.
+    # By name, the operators that run on the host if their first operand has one of these dtypes.
+    lacks: Mapping[str, tuple[str, ...]] = dataclasses.field(hash=False)
     passes: tuple[str, ...]
     kernels: tuple[Kernel, ...]  # In order of preference.
     asked_kernels: tuple[Kernel, ...]  # What kernels="pallas" puts ahead of those.
@@ -59,6 +74,8 @@ class Target:
     in_place_options: Mapping[str, Any] = dataclasses.field(hash=False)
     faults: tuple[Fault, ...]
     matmul_precision: str = "highest"
+    convolution_precision: str = "highest"
+    recurrent_precision: str = "highest"
     checks: bool = True
     mesh: Any = None
     batch_axes: tuple[Any, ...] = ()  # The axes of the mesh that split a batch.

@@ -97,7 +97,7 @@ class _Rewriter:
         whole = ranges.limits(_dtype(atom))
         if not isinstance(atom, core.Literal):
             return self._ranges.get(atom, whole)
-        return (int(atom.val),) * 2 if whole and not atom.aval.shape else whole
+        return (int(atom.val),) * 2 if whole and not np.ndim(atom.val) else whole
 
     def _fits(self, atom: Any) -> bool:
         return ranges.within(self._range(atom), (-(2**31), 2**31 - 1))
