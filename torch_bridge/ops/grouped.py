@@ -10,13 +10,20 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 from jax import Array, lax
+from jax.sharding import PartitionSpec
 
 from torch_bridge.compat import torch_private
 from torch_bridge.ir.dtypes import accumulator
+from torch_bridge.kernels.sweep import Backend
+from torch_bridge.ops.arrays import cast, widen
 from torch_bridge.ops.registry import Context, rule
 from torch_bridge.targets import Kernel
 
 _LARGEST_TILE = 256
+
+
+def _sizes(ends: Array) -> Array:
+    return jnp.diff(ends, prepend=np.int32(0))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,7 +35,6 @@ class _Tiles:
     """
 
     precision: lax.Precision
-    transposed: bool  # Whether the matrices lie in memory with the contracted axis last.
 
     def _dot(self, left: Array, right: Array, axes: tuple[int, int]) -> Array:
         numbers = (((axes[0],), (axes[1],)), ((), ()))
@@ -38,7 +44,7 @@ class _Tiles:
         """Fold `visit(result, group, tile_of, start, belongs)` over the tiles."""
         mean = -(-rows // len(ends))
         height = min(rows, _LARGEST_TILE, 1 if mean == 1 and rows <= 8 else -(-mean * 5 // 32) * 8)
-        sizes = jnp.diff(ends, prepend=np.int32(0))
+        sizes = _sizes(ends)
         counts = -(-sizes // height)
         tile_ends = jnp.cumsum(counts, dtype=np.int32)
 
@@ -54,15 +60,18 @@ class _Tiles:
 
         return lax.fori_loop(np.int32(0), tile_ends[-1], body, result)
 
-    def apply(self, x: Array, matrices: Array, ends: Array) -> Array:
-        """Each row of `x` times its group's matrix. Rows after the last group give zeros."""
+    def apply(self, transposed: bool, x: Array, matrices: Array, ends: Array) -> Array:
+        """Each row of `x` times its group's matrix. Rows after the last group give zeros.
+
+        If `transposed`, the matrices lie in memory with the contracted axis last.
+        """
 
         def visit(result: Array, group: Array, tile_of: Any, start: Array, belongs: Array) -> Array:
-            product = self._dot(tile_of(x), matrices[group], (1, int(self.transposed)))
+            product = self._dot(tile_of(x), matrices[group], (1, int(transposed)))
             product = jnp.where(belongs, product.astype(x.dtype), tile_of(result))
             return lax.dynamic_update_slice_in_dim(result, product, start, 0)
 
-        width = matrices.shape[1 if self.transposed else 2]
+        width = matrices.shape[1 if transposed else 2]
         return self._loop(ends, len(x), visit, jnp.zeros((len(x), width), x.dtype))
 
     def outer(self, left: Array, right: Array, ends: Array) -> Array:
@@ -77,26 +86,102 @@ class _Tiles:
         return self._loop(ends, len(left), visit, zeros).astype(left.dtype)
 
 
-# A loop of unknown length has no automatic derivative.
-_apply = jax.custom_vjp(_Tiles.apply, nondiff_argnums=(0,))
-_outer = jax.custom_vjp(_Tiles.outer, nondiff_argnums=(0,))
+@dataclasses.dataclass(frozen=True)
+class _Ragged:
+    """The same by XLA's own operator, which leaves open what becomes of rows in no group."""
+
+    precision: lax.Precision
+
+    def _dot(self, left: Array, right: Array, ends: Array, axes: tuple[int, int]) -> Array:
+        summed = ((axes[0],), (axes[1],)), ((), ())
+        numbers = lax.RaggedDotDimensionNumbers(summed, [0], [0] if right.ndim == 3 else [])
+        # A TPU's kernel has no float16, and computes float32 in one pass or in full.
+        dtype = np.dtype(np.float32) if left.dtype == np.float16 else left.dtype
+        precision = (
+            lax.Precision.HIGHEST if self.precision == lax.Precision.HIGH else self.precision
+        )
+        factors, sizes = (left.astype(dtype), right.astype(dtype)), _sizes(ends)
+        return lax.ragged_dot_general(*factors, sizes, numbers, precision, dtype).astype(left.dtype)
+
+    def apply(self, transposed: bool, x: Array, matrices: Array, ends: Array) -> Array:
+        return _in_groups(self._dot(x, matrices, ends, (1, 1 + transposed)), ends)
+
+    def outer(self, left: Array, right: Array, ends: Array) -> Array:
+        sums = self._dot(_in_groups(left, ends), _in_groups(right, ends), ends, (0, 0))
+        return jnp.where(_sizes(ends)[:, None, None] > 0, sums, 0)
 
 
-def _apply_backward(tiles: _Tiles, saved: Any, grad: Array) -> tuple[Array, Array, None]:
+def _in_groups(x: Array, ends: Array) -> Array:
+    return jnp.where(lax.broadcasted_iota(np.int32, x.shape, 0) < ends[-1], x, 0)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Split:
+    """Another way on each device of a mesh, for its share of the rows and with all the matrices."""
+
+    way: Any
+    mesh: Any
+
+    def _map(self, function: Any, ends: Array, *arrays: Array, splits_result: bool) -> Array:
+        axes = self.mesh.axis_names
+
+        def own(ends: Array, *arrays: Array) -> Array:
+            rows = len(arrays[0])
+            result = function(*arrays, jnp.clip(ends - lax.axis_index(axes) * rows, 0, rows))
+            return result if splits_result else lax.psum(widen(result), axes).astype(result.dtype)
+
+        split, whole = PartitionSpec(axes), PartitionSpec()
+        return jax.shard_map(
+            own,
+            mesh=self.mesh,
+            in_specs=(whole, split, whole if splits_result else split),
+            out_specs=split if splits_result else whole,
+            check_vma=False,
+        )(ends, *arrays)
+
+    def apply(self, transposed: bool, x: Array, matrices: Array, ends: Array) -> Array:
+        function = functools.partial(self.way.apply, transposed)
+        return self._map(function, ends, x, matrices, splits_result=True)
+
+    def outer(self, left: Array, right: Array, ends: Array) -> Array:
+        return self._map(self.way.outer, ends, left, right, splits_result=False)
+
+
+# Neither a loop of unknown length nor a kernel has an automatic derivative.
+_apply = jax.custom_vjp(lambda way, *inputs: way.apply(*inputs), nondiff_argnums=(0, 1))
+_outer = jax.custom_vjp(lambda way, *inputs: way.outer(*inputs), nondiff_argnums=(0,))
+
+
+def _apply_backward(way: Any, transposed: bool, saved: Any, grad: Array) -> tuple[Any, ...]:
     x, matrices, ends = saved
-    flipped = _Tiles(tiles.precision, not tiles.transposed)
-    pair = (grad, x) if tiles.transposed else (x, grad)
-    return _apply(flipped, grad, matrices, ends), _outer(tiles, *pair, ends), None
+    pair = (grad, x) if transposed else (x, grad)
+    return _apply(way, not transposed, grad, matrices, ends), _outer(way, *pair, ends), None
 
 
-def _outer_backward(tiles: _Tiles, saved: Any, grad: Array) -> tuple[Array, Array, None]:
+def _outer_backward(way: Any, saved: Any, grad: Array) -> tuple[Any, ...]:
     left, right, ends = saved
-    by_rows, by_columns = _Tiles(tiles.precision, False), _Tiles(tiles.precision, True)
-    return _apply(by_columns, right, grad, ends), _apply(by_rows, left, grad, ends), None
+    return _apply(way, True, right, grad, ends), _apply(way, False, left, grad, ends), None
 
 
-_apply.defvjp(lambda tiles, *inputs: (_apply(tiles, *inputs), inputs), _apply_backward)
-_outer.defvjp(lambda tiles, *inputs: (_outer(tiles, *inputs), inputs), _outer_backward)
+_apply.defvjp(lambda *inputs: (_apply(*inputs), inputs[2:]), _apply_backward)
+_outer.defvjp(lambda *inputs: (_outer(*inputs), inputs[1:]), _outer_backward)
+
+
+def _way(ctx: Context, rows: Any, dtype: np.dtype) -> Any:
+    """What computes the products over so many rows."""
+    target, mesh, precision = ctx.target, ctx.target.mesh, ctx.precision_for(dtype)
+    # Where a pattern has split the weights, XLA does best to leave them so.
+    splits = ctx.has(Kernel.SPLIT_GROUPS) and mesh is not None and rows % mesh.size == 0
+    splits = splits and set(target.batch_axes) == set(mesh.axis_names)
+    alone = splits or (mesh is None and jax.sharding.get_abstract_mesh().empty)
+    way: Any = _Tiles(precision)
+    if not isinstance(rows, int) or (ctx.has(Kernel.RAGGED_DOT) and dtype.itemsize <= 4):
+        way = _Ragged(precision)
+    elif ctx.has(Kernel.TILED_GROUPS) and alone and dtype.name in target.pallas_dtypes:
+        from torch_bridge.kernels.grouped import InTriton  # Pallas is slow to import.
+
+        way = InTriton(Backend(target.pallas, target.interprets_pallas, precision))
+    return _Split(way, mesh) if splits else way
 
 
 def _product(
@@ -104,20 +189,21 @@ def _product(
 ) -> Array:
     """torch._grouped_mm. With `transposed`, `right` holds the transposes of its matrices."""
     if ends is None:
-        return jnp.matmul(left, right.mT if transposed else right, precision=ctx.precision)
+        precision = ctx.precision_for(left.dtype)
+        return jnp.matmul(left, right.mT if transposed else right, precision=precision)
     if left.size == 0 or right.size == 0:
         return jnp.zeros(ctx.shape, ctx.dtype)
     if left.ndim == 3:
         return _product(ctx, right if transposed else right.T, left, ends, True).T
     ends, rows = ends.astype(np.int32), left.shape[0 if right.ndim == 3 else 1]
-    sizes = jnp.diff(ends, prepend=np.int32(0))
-    ctx.check((sizes >= 0) & (ends <= rows), "grouped_mm: offsets must rise and stay in range")
-    tiles = _Tiles(ctx.precision, transposed)
+    message = "grouped_mm: offsets must rise and stay in range"
+    ctx.check((_sizes(ends) >= 0) & (ends <= rows), message)
+    way = _way(ctx, rows, left.dtype)
+    if not isinstance(way, _Tiles):  # The program runs on after a failed check.
+        ends = lax.cummax(jnp.clip(ends, 0, cast(rows, np.int32)))
     if right.ndim == 2:
-        return _outer(tiles, left.T, right.T if transposed else right, ends)
-    if ctx.has(Kernel.RAGGED_DOT) or not isinstance(rows, int):
-        return lax.ragged_dot(left, right.mT if transposed else right, sizes, ctx.precision)
-    return _apply(tiles, left, right, ends)
+        return _outer(way, left.T, right.T if transposed else right, ends)
+    return _apply(way, transposed, left, right, ends)
 
 
 @rule("_grouped_mm", supports=lambda left, right, ends, bias, dtype: bias is None)

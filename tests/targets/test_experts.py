@@ -1,0 +1,79 @@
+"""Each platform's grouped product equals eager's, forward and backward, for any routing."""
+
+import re
+
+import jax
+import optax
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import Lambda, same
+from other_targets import ACCELERATORS, absent_tpu, running_as, wrapped
+from torch import nn
+
+from torch_bridge import BridgeError, JittableModule
+
+ROWS = 80
+ROUTINGS = [20, 40, 60, 80], [0, 75, 75, 80], [3, 3, 50, 51], [0, 0, 0, 0]
+
+
+def _two_layers(x, up, down, ends):
+    hidden = F.grouped_mm(x, up.mT, offs=ends)
+    return F.grouped_mm(hidden, down, offs=ends)
+
+
+def _by_hand(x, up, down, ends):
+    """Eager leaves the rows after the last group as it finds them."""
+    parts = x.float().tensor_split(ends.tolist())
+    rows = [
+        (part @ a.float().T).to(x.dtype).float() @ b.float() for part, a, b in zip(parts, up, down)
+    ]
+    return torch.cat([*rows, torch.zeros_like(parts[-1])]).to(x.dtype)
+
+
+def _with_gradients(function, inputs, ends):
+    inputs = [x.clone().requires_grad_() for x in inputs]
+    result = function(*inputs, torch.tensor(ends, dtype=torch.int32))
+    return result, torch.autograd.grad(result, inputs, torch.ones_like(result) / 8)
+
+
+def _check(name, dtype, **options):
+    inputs = [(torch.randn(s) / 4).to(dtype) for s in [(ROWS, 40), (4, 72, 40), (4, 72, 40)]]
+    with running_as(name):
+        fast = wrapped(_two_layers, strict=True, **options)
+    for ends in ROUTINGS:
+        inputs[0][ends[-1] :] = torch.nan  # Rows in no group have no effect.
+        same(_with_gradients(fast, inputs, ends), _with_gradients(_by_hand, inputs, ends))
+    with pytest.raises(BridgeError, match="offsets"):
+        _with_gradients(fast, inputs, [50, -9, 999, 60])
+    assert fast.stats.traces == 1
+
+
+@pytest.mark.parametrize("name", ACCELERATORS)
+def test_any_routing(name):
+    _check(name, torch.bfloat16 if name == "tpu" else torch.float32)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("devices", [1, 3, 4])
+@pytest.mark.parametrize("name", ACCELERATORS)
+def test_every_dtype_and_mesh(name, devices, dtype):
+    mesh = jax.make_mesh((devices,), ("data",), devices=jax.devices()[:devices])
+    _check(name, dtype, mesh=mesh if devices > 1 else None)
+
+
+def test_rows_are_shared_out_over_a_mesh():
+    _check("tpu", torch.float32, mesh=jax.make_mesh((2, 4), ("data", "more")))
+
+
+@pytest.mark.parametrize(("dtype", "precision"), [("bfloat16", "DEFAULT"), ("float32", "HIGHEST")])
+def test_a_tpu_trains_with_its_own_operator(dtype, precision):
+    weights = {name: nn.Parameter(torch.zeros(4, 16, 8)) for name in ("up", "down")}
+    model = Lambda(lambda m, x, ends: _two_layers(x, m.up, m.down, ends), **weights)
+    fast = JittableModule(model.to(getattr(torch, dtype)), mesh=absent_tpu(2))
+    step = fast.train_step(lambda m, *batch: m(*batch).sum(), optax.sgd(0.1))
+    text = step.lower(*map(jax.ShapeDtypeStruct, [(ROWS, 8), (4,)], [dtype, "int32"])).as_text()
+    products = re.findall(r"chlo\.ragged_dot.*", text)
+    assert len(products) == 5 and "stablehlo.while" not in text
+    assert all(f"precision {precision}>" in line and f"<{ROWS // 2}x" in line for line in products)
