@@ -63,3 +63,10 @@ def test_randperm_is_a_permutation():
 )
 def test_what_eager_refuses_raises(function, args):
     both_raise(function, *args)
+
+
+def test_rrelu_has_the_gradient_of_the_slopes_that_it_drew():
+    x = -torch.ones(50, requires_grad=True)
+    y = bridged(lambda x: torch.nn.functional.rrelu(x, training=True))(x)
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], -y)
+    assert y.std() > 0 and ((y >= -1 / 3) & (y <= -1 / 8)).all()

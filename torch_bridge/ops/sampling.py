@@ -12,7 +12,7 @@ from jax import Array, lax, random
 from torch_bridge.ir.dtypes import accumulator, is_complex, is_float, jax_dtype
 from torch_bridge.ops.arrays import cast, full, select, widen
 from torch_bridge.ops.axes import is_empty
-from torch_bridge.ops.registry import Context, rule
+from torch_bridge.ops.registry import Context, decomposition, rule
 
 
 def _draw(ctx: Context, distribution: Callable[..., Array]) -> Array:
@@ -189,3 +189,10 @@ def _rrelu(
         return select(x > 0, x, widen(x) * ((low + high) / 2), x.dtype), noise
     slopes = select(x <= 0, _uniform(ctx, x, low, high), 1, x.dtype)
     return x * slopes, slopes
+
+
+@decomposition("rrelu_with_noise.default")
+def _rrelu_writing_noise(x: torch.Tensor, noise: torch.Tensor, *options: Any) -> torch.Tensor:
+    result, slopes = torch.ops.aten.rrelu_with_noise_functional(x, noise, *options)
+    noise.copy_(slopes)
+    return result

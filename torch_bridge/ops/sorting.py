@@ -116,7 +116,7 @@ def _mode(ctx: Context, x: Array, dim: int, keep: bool) -> Pair:
     return _pick(ctx, (values, order), lax.expand_dims(lax.argmax(run, dim, np.int32), [dim]), dim)
 
 
-def _bisect(rows: Array, values: Array, right: bool) -> Array:
+def bisect(rows: Array, values: Array, right: bool) -> Array:
     """Where the values go in the rows. It probes as torch does, so NaN lands in the same place."""
     size = rows.shape[-1]
 
@@ -143,7 +143,7 @@ def _searchsorted(
     dtype = promoted(rows, values)
     rows, values = cast(rows, dtype), cast(values, dtype)
     values = jnp.ravel(values) if rows.ndim == 1 else values
-    return lax.reshape(_bisect(rows, values, right or side == "right"), ctx.shape)
+    return lax.reshape(bisect(rows, values, right or side == "right"), ctx.shape)
 
 
 @rule("bucketize")
