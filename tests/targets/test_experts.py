@@ -7,11 +7,12 @@ import optax
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Lambda, same
+from helpers import Lambda, as_torch, same
 from other_targets import ACCELERATORS, absent_tpu, running_as, wrapped
+from jax.sharding import PartitionSpec
 from torch import nn
 
-from torch_bridge import BridgeError, JittableModule
+from torch_bridge import BridgeError, JittableModule, to_jax
 
 ROWS = 80
 ROUTINGS = [20, 40, 60, 80], [0, 75, 75, 80], [3, 3, 50, 51], [0, 0, 0, 0]
@@ -49,9 +50,8 @@ def _check(name, dtype, **options):
     assert fast.stats.traces == 1
 
 
-@pytest.mark.parametrize("name", ACCELERATORS)
-def test_any_routing(name):
-    _check(name, torch.bfloat16 if name == "tpu" else torch.float32)
+def test_any_routing_on_a_gpu():
+    _check("cuda", torch.float32)
 
 
 @pytest.mark.sweep
@@ -63,7 +63,31 @@ def test_every_dtype_and_mesh(name, devices, dtype):
     _check(name, dtype, mesh=mesh if devices > 1 else None)
 
 
-def test_rows_are_shared_out_over_a_mesh():
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", ["cpu", *ACCELERATORS])
+def test_inside_a_callers_vmap_and_shard_map(name):
+    weights = {name: nn.Parameter(torch.randn(4, 16, 8) / 4) for name in ("up", "down")}
+    with running_as(name):
+        model = Lambda(lambda m, x, ends: _two_layers(x, m.up, m.down, ends), **weights)
+        apply, params, buffers = to_jax(model, checks=False)
+    x, ends = torch.randn(2, ROWS, 8), torch.tensor(ROUTINGS[:2], dtype=torch.int32)
+    sum(model(*batch).tanh().sum() for batch in zip(x, ends)).backward()
+
+    def gradient(params, x, ends):
+        return jax.grad(lambda p: jax.lax.tanh(apply(p, buffers, x, ends)[0]).sum())(params)["up"]
+
+    split = jax.shard_map(
+        lambda params, x, ends: gradient(params, x[0], ends[0]),
+        mesh=jax.sharding.Mesh(jax.devices()[:2], ("data",)),
+        in_specs=(PartitionSpec(), PartitionSpec("data"), PartitionSpec("data")),
+        out_specs=PartitionSpec(),
+    )
+    arrays = params, x.numpy(), ends.numpy()
+    for got in jax.vmap(gradient, (None, 0, 0))(*arrays).sum(0), jax.jit(split)(*arrays):
+        same(as_torch(got) / ROWS, model.up.grad / ROWS)
+
+
+def test_any_routing_on_a_mesh_of_tpus():
     _check("tpu", torch.float32, mesh=jax.make_mesh((2, 4), ("data", "more")))
 
 

@@ -18,6 +18,7 @@ from torch_bridge.kernels.sweep import Backend
 from torch_bridge.ops.arrays import cast, widen
 from torch_bridge.ops.registry import Context, rule
 from torch_bridge.targets import Kernel
+from torch_bridge.xla.varying import vary, varying
 
 _LARGEST_TILE = 256
 
@@ -40,8 +41,9 @@ class _Tiles:
         numbers = (((axes[0],), (axes[1],)), ((), ()))
         return lax.dot_general(left, right, numbers, self.precision, accumulator(left.dtype))
 
-    def _loop(self, ends: Array, rows: int, visit: Callable[..., Array], result: Array) -> Array:
+    def _loop(self, visit: Callable[..., Array], result: Array, *inputs: Array) -> Array:
         """Fold `visit(result, group, tile_of, start, belongs)` over the tiles."""
+        rows, ends = len(inputs[0]), inputs[-1]
         mean = -(-rows // len(ends))
         height = min(rows, _LARGEST_TILE, 1 if mean == 1 and rows <= 8 else -(-mean * 5 // 32) * 8)
         sizes = _sizes(ends)
@@ -58,7 +60,7 @@ class _Tiles:
             )
             return visit(result, group, tile_of, start, (at >= first) & (at < ends[group]))
 
-        return lax.fori_loop(np.int32(0), tile_ends[-1], body, result)
+        return lax.fori_loop(np.int32(0), tile_ends[-1], body, vary(result, varying(inputs)))
 
     def apply(self, transposed: bool, x: Array, matrices: Array, ends: Array) -> Array:
         """Each row of `x` times its group's matrix. Rows after the last group give zeros.
@@ -72,7 +74,7 @@ class _Tiles:
             return lax.dynamic_update_slice_in_dim(result, product, start, 0)
 
         width = matrices.shape[1 if transposed else 2]
-        return self._loop(ends, len(x), visit, jnp.zeros((len(x), width), x.dtype))
+        return self._loop(visit, jnp.zeros((len(x), width), x.dtype), x, matrices, ends)
 
     def outer(self, left: Array, right: Array, ends: Array) -> Array:
         """For each group, the sum of the outer products of its rows."""
@@ -83,7 +85,7 @@ class _Tiles:
             return lax.dynamic_update_index_in_dim(result, total, group, 0)
 
         zeros = jnp.zeros((len(ends), left.shape[1], right.shape[1]), accumulator(left.dtype))
-        return self._loop(ends, len(left), visit, zeros).astype(left.dtype)
+        return self._loop(visit, zeros, left, right, ends).astype(left.dtype)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,8 +102,12 @@ class _Ragged:
         precision = (
             lax.Precision.HIGHEST if self.precision == lax.Precision.HIGH else self.precision
         )
-        factors, sizes = (left.astype(dtype), right.astype(dtype)), _sizes(ends)
-        return lax.ragged_dot_general(*factors, sizes, numbers, precision, dtype).astype(left.dtype)
+
+        @jax.custom_batching.sequential_vmap  # JAX can map it only over all its operands at once.
+        def dot(left: Array, right: Array, sizes: Array) -> Array:
+            return lax.ragged_dot_general(left, right, sizes, numbers, precision, dtype)
+
+        return dot(left.astype(dtype), right.astype(dtype), _sizes(ends)).astype(left.dtype)
 
     def apply(self, transposed: bool, x: Array, matrices: Array, ends: Array) -> Array:
         return _in_groups(self._dot(x, matrices, ends, (1, 1 + transposed)), ends)
