@@ -8,6 +8,7 @@ import torch
 from architectures import ARCHITECTURES
 from helpers import same
 from kernel_cases import attention_of
+from other_targets import ACCELERATORS, running_as
 
 from torch_bridge import BridgeWarning, JittableModule
 from torch_bridge.signature.template import Flattener
@@ -84,3 +85,11 @@ def test_the_sweep_is_wide_and_nearly_free_of_fallbacks():
     assert len(ARCHITECTURES) >= 100
     assert QUICK | FALLBACKS.keys() <= ARCHITECTURES.keys()
     assert len(FALLBACKS) <= 0.05 * len(ARCHITECTURES)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("target", ACCELERATORS)
+@pytest.mark.parametrize("name", [*sorted(QUICK), "transformers.MixtralForCausalLM"])
+def test_with_the_rules_and_types_of_an_accelerator(name, target):
+    with running_as(target):
+        test_architecture(name)
