@@ -8,8 +8,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import Lambda, as_torch, same
-from other_targets import ACCELERATORS, absent_tpu, running_as, wrapped
 from jax.sharding import PartitionSpec
+from other_targets import ACCELERATORS, absent_tpu, running_as, wrapped
 from torch import nn
 
 from torch_bridge import BridgeError, JittableModule, to_jax
