@@ -10,6 +10,7 @@ import torch
 from jax import Array, lax, random
 
 from torch_bridge.ir.dtypes import accumulator, is_complex, is_float, jax_dtype
+from torch_bridge.kernels import dropout
 from torch_bridge.ops.arrays import cast, full, select, widen
 from torch_bridge.ops.axes import is_empty
 from torch_bridge.ops.registry import Context, decomposition, rule
@@ -112,6 +113,8 @@ def _randperm(ctx: Context, size: Any, **options: Any) -> Array:
 
 
 def _coins(ctx: Context, p: Any) -> Array:
+    if dropout.is_hashed(ctx.shape, p):
+        return dropout.coins(p, *dropout.words(ctx.key(), ctx.shape))
     return random.uniform(ctx.key(), ctx.shape, np.float32) < cast(p, np.float32)
 
 
