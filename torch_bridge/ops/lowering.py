@@ -13,7 +13,8 @@ from torch import fx
 
 from torch_bridge.errors import BridgeError, Untraceable
 from torch_bridge.ir.dtypes import jax_dtype
-from torch_bridge.ir.graph import SYMBOLIC, Spec, inputs_of
+from torch_bridge.ir.graph import SYMBOLIC, Spec, inputs_of, pullback
+from torch_bridge.ops.fused_attention import fused_attention
 from torch_bridge.ops.host import run_on_host
 from torch_bridge.ops.registry import Context, apply_rule
 from torch_bridge.targets import Target
@@ -48,11 +49,17 @@ class Lowering:
             symbolic = isinstance(argument, SYMBOLIC)
             return self.dimension(argument) if symbolic and self.dimension else argument
 
+        twins, pull_backs = _differentiated(graph), {}
         for node in graph.nodes:
             if node.op == "output":
                 return look_up(node.args[0])
             if node.target is operator.getitem:
                 values[node] = values[node.args[0]][node.args[1]]
+            elif node in twins:
+                found = self._linearize(node, look_up(node.args), twins[node].args[4], status)
+                values[node], pull_backs[twins[node]] = found
+            elif node in pull_backs:
+                values[node] = list(pull_backs[node](*look_up(node.args[3])))
             elif node.op == "call_function":
                 values[node] = self._call(node, look_up(node.args), look_up(node.kwargs), status)
         raise AssertionError("the graph has no output node")
@@ -86,10 +93,35 @@ class Lowering:
         except Exception as error:
             raise Untraceable(f"the rule for {node.target} failed at {where}: {error}") from error
 
+    def _linearize(self, node: fx.Node, args: Any, wanted: Any, status: Status) -> tuple[Any, Any]:
+        """A node's result, and the function from its gradient to those of the `wanted` arrays."""
+        leaves, structure = jax.tree.flatten(args)
+        inner = status.inner()
+
+        def forward(*chosen: Any) -> Any:
+            given = dict(enumerate(leaves)) | dict(zip(wanted, chosen))
+            result = self._call(node, jax.tree.unflatten(structure, given.values()), {}, inner)
+            return result, inner.array()
+
+        result, pull_back, report = jax.vjp(forward, *map(leaves.__getitem__, wanted), has_aux=True)
+        status.include(report)
+        return result, pull_back
+
     def _key(self, stream: int | None) -> jax.Array:
         if stream is None or self.key is None:
             raise ValueError("it draws random numbers and has no key")
         return jax.random.fold_in(self.key, stream)
+
+
+def _differentiated(graph: fx.Graph) -> dict[fx.Node, Any]:
+    """Each fused attention with its gradient's node. XLA would run the forward kernel for both."""
+    found = {}
+    for node in graph.find_nodes(op="call_function", target=fused_attention):
+        for user in node.all_input_nodes[0].users:
+            is_twin = user.target is pullback and user.args[:2] == (node.target, node.args)
+            if is_twin and node < user and user.meta.get("stream") == node.meta.get("stream"):
+                found[node] = user
+    return found
 
 
 def _restate(ctx: Context, value: Any, out: Any) -> Any:
