@@ -72,3 +72,10 @@ def test_nothing_else_compares_a_platforms_name():
                 if names & {*TARGETS, "gpu"} and ("platform" in text or "target.name" in text):
                     found.append(f"{file.name}: {text}")
     assert not found
+
+
+def test_a_card_before_ampere_gets_no_kernel_that_it_cannot_run():
+    old, new = device("gpu", "cuda 13000"), device("gpu", "cuda 13000")
+    old.compute_capability, new.compute_capability = "7.5", "10.0"
+    assert target_of(old).kernels == (Kernel.BLOCKED_ATTENTION, Kernel.SPLIT_GROUPS)
+    assert target_of(new) is TARGETS["cuda"]

@@ -19,4 +19,6 @@ def target_of(device: Any) -> Target:
     name = device.platform
     if name == "gpu":
         name = "rocm" if "rocm" in device.client.platform_version.lower() else "cuda"
+    if name == "cuda" and float(getattr(device, "compute_capability", 8)) < 8:
+        return TARGETS[name].within_xla()  # Neither Pallas nor cuDNN's attention runs there.
     return TARGETS.get(name) or dataclasses.replace(PORTABLE, name=name)

@@ -80,14 +80,18 @@ class Target:
     mesh: Any = None
     batch_axes: tuple[Any, ...] = ()  # The axes of the mesh that split a batch.
 
+    def within_xla(self) -> "Target":
+        """The target without the default kernels that XLA only calls."""
+        kernels = tuple(kernel for kernel in self.kernels if kernel not in _OUTSIDE_XLA)
+        return dataclasses.replace(self, kernels=kernels)
+
     def under(
         self, options: Options, matmul_precision: str, mesh: Any = None, batch_axes: Any = ()
     ) -> "Target":
         """The target with a wrapper's options and torch's setting. The user has the last word."""
-        kernels = (*self.asked_kernels * (options.kernels == "pallas"), *self.kernels)
+        kernels = (self.within_xla() if options.kernels == "xla" else self).kernels
+        kernels = (*self.asked_kernels * (options.kernels == "pallas"), *kernels)
         unwanted = {Kernel.PALLAS} if mesh is not None else set()  # XLA cannot split those.
-        if options.kernels == "xla":
-            unwanted |= _OUTSIDE_XLA
         own = dict(options.extra_jit_args.get("compiler_options") or {})
         return dataclasses.replace(
             self,

@@ -1,6 +1,5 @@
 """A trace as a JAX function whose gradient is the backward pass that PyTorch runs for it."""
 
-import dataclasses
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -137,10 +136,8 @@ def _target(compiler: Compiler) -> Target:
     """The caller may split a program over several devices, and XLA cannot split a kernel."""
     target, place, options = compiler.target(), compiler.placement, compiler.options
     alone = place.is_absent or jax.device_count() == 1
-    if alone or place.mesh is not None or options.kernels != "auto":
-        return target
-    in_xla = place.target.under(dataclasses.replace(options, kernels="xla"), "highest")
-    return dataclasses.replace(target, kernels=in_xla.kernels)
+    whole = alone or place.mesh is not None or options.kernels == "pallas"
+    return target if whole else target.within_xla()
 
 
 @jax.custom_jvp
