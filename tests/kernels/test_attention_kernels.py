@@ -90,6 +90,13 @@ def test_layers_of_torch_use_the_kernel():
     assert used and not any(squares(graph, 30, 30) for graph in graphs)
 
 
+@sweep
+def test_the_flash_operator_of_the_cpu_by_its_name():
+    flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    module = Lambda(lambda self, *given: flash(*given, is_causal=True)[0])
+    check("xla", module, *tensors(*[(2, 2, 30, 4)] * 3))
+
+
 QUICK = {("mosaic", "lowest"), ("triton", "packed"), ("xla", "slopes"), ("splash", "packed")}
 
 
@@ -267,6 +274,28 @@ def test_a_pure_function_that_its_caller_splits(how):
         split = jax.device_put(x.detach().numpy(), jax.NamedSharding(mesh, jax.P("data")))
         same(as_torch(jax.jit(gradient)(split)), x.grad)
     assert set(used) == {"xla"}
+
+
+def test_a_train_step_runs_each_kernel_once():
+    with torch.device("meta"):
+        fast = JittableModule(Layer().bfloat16(), mesh=jax.sharding.AbstractMesh((2,), ("data",)))
+    step = fast.train_step(lambda m, *x: m(*x).square().mean(), optax.sgd(1.0))
+    text = step.lower(torch.zeros(2, 1024, 8).bfloat16(), rising_ids(2, 1024)).as_text()
+    assert text.count("@tpu_custom_call") == text.count('kernel_name = "splash') == 3
+    assert "1024x1024" not in text and "f64" not in text
+
+
+@sweep
+@pytest.mark.parametrize("form", ["mosaic", "triton", "splash"])
+def test_under_vmap(form):
+    module, ids = masked("packed"), rising_ids(4, 40).view(2, 2, 40)
+    x = torch.randn(2, 2, 1, 40, 4).bfloat16()
+    with attention_of(*FORMS[form]) as used, mock.patch.object(jax, "device_count", lambda: 1):
+        apply, *state = tb.to_jax(module)
+        run = jax.vmap(lambda x, ids: apply(*state, x, x, x, ids)[0].astype("float32"))
+        got = run(jax.numpy.asarray(x.float().numpy(), "bfloat16"), ids.numpy())
+    same(as_torch(got).bfloat16(), torch.stack([module(x, x, x, ids) for x, ids in zip(x, ids)]))
+    assert set(used) == {form}
 
 
 def test_memory_is_linear_by_default_on_the_cpu():

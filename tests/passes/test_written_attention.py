@@ -62,6 +62,7 @@ LEFT = {
     "used_twice": with_scores(lambda s, seen: s + s.detach()),
     "other_axis": lambda q, k, v, seen: (q @ k.mT).softmax(-2) @ v,
     "squared": with_scores(lambda s, seen: s, torch.square),
+    "rounded": with_scores(lambda s, seen: s, lambda p: p.detach().bfloat16().float()),
     "weights_returned": lambda q, k, v, seen: ((p := (q @ k.mT).softmax(-1)) @ v, p),
     "learned_bias": lambda q, k, v, seen: (q @ k.mT + k.sum(-1)[:, :, None]).softmax(-1) @ v,
 }

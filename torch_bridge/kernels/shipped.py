@@ -60,13 +60,15 @@ class Cudnn(_Shipped):
         band, _ = self.scoring.band(queries, keys)
         scale, _ = self.scoring.scale_and_cap() or (1, None)
         windowed = band.low > 1 - queries
-        return jax.nn.dot_product_attention(
-            *(x.swapaxes(1, 2) for x in (query, key, value)),
+        dtype = np.float32 if self.interpreted else query.dtype
+        result = jax.nn.dot_product_attention(
+            *(x.swapaxes(1, 2).astype(dtype) for x in (query, key, value)),
             scale=scale,
             is_causal=band.high < keys - 1,
             local_window_size=(-band.low, 0) if windowed else None,
             implementation="xla" if self.interpreted else "cudnn",
-        ).swapaxes(1, 2)
+        )
+        return result.swapaxes(1, 2).astype(query.dtype)
 
 
 class Splash(_Shipped):

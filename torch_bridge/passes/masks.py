@@ -13,7 +13,7 @@ import torch
 from torch import fx
 
 from torch_bridge.capture.values import Evaluator
-from torch_bridge.ir.graph import Spec, ancestors, constant, extract, outputs_of
+from torch_bridge.ir.graph import Spec, ancestors, constant
 from torch_bridge.kernels.formula import COLUMN, ROW, SCORES, Term, cast, make, number, with_leaves
 from torch_bridge.kernels.scoring import Scoring, scoring_of
 from torch_bridge.ops.fused_attention import LARGEST_POSITION, MOST_SUMS
@@ -23,7 +23,7 @@ aten = torch.ops.aten
 # Takes an operand of a node to one that broadcasts to the scores in the same way.
 Place = Callable[[fx.Node], fx.Node]
 COPIES = ("clone", "alias", "detach")
-VIEWS = ("view", "_unsafe_view", "unsqueeze", "squeeze")
+_VIEWS = ("view", "_unsafe_view", "unsqueeze", "squeeze")
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 _LOGIC = {f"{kind}_{op}": op for kind in ("bitwise", "logical") for op in ("and", "or", "not")}
@@ -51,18 +51,38 @@ def filled_with(node: Any) -> Any:
     return {"zeros": 0, "ones": 1}.get(name) if isinstance(node, fx.Node) else node
 
 
-def regroups(node: fx.Node) -> bool:
-    """Whether a node is a view that leaves the last two axes as they are."""
-    viewed = kind(node) in VIEWS and dtype(node) == dtype(node.args[0])
-    return viewed and shape(node)[-2:] == shape(node.args[0])[-2:]
+def _order(node: Any) -> list[int] | None:
+    """The axes of its argument in the order in which a node has them, if it only moves them."""
+    if kind(node) not in ("t", "transpose", "permute") or (rank := len(shape(node))) < 2:
+        return None
+    if kind(node) == "permute":
+        return [dim % rank for dim in node.args[1]]
+    order, (one, other) = list(range(rank)), node.args[1:] or (0, 1)
+    order[one], order[other] = order[other], order[one]
+    return order
 
 
-def flips(node: fx.Node) -> bool:
+def reshapes(node: Any) -> bool:
+    """Whether a node has the elements of its argument, in the same order."""
+    if order := _order(node):
+        moved = [axis for axis in order if shape(node.args[0])[axis] != 1]
+        return moved == sorted(moved)
+    return kind(node) in _VIEWS and dtype(node) == dtype(node.args[0])
+
+
+def regrouped(node: Any) -> Any:
+    """The node with the same matrices that this one is made from by reshapes, or None."""
+    source = node
+    while reshapes(source):
+        if shape(source := source.args[0])[-2:] == shape(node)[-2:]:
+            return source
+    return None
+
+
+def flips(node: Any) -> bool:
     """Whether a node swaps the last two axes."""
-    if kind(node) not in ("t", "transpose") or (rank := len(shape(node))) < 2:
-        return False
-    dims: Any = node.args[1:] or (0, 1)
-    return {dim % rank for dim in dims} == {rank - 2, rank - 1}
+    order = _order(node)
+    return order is not None and [*order[:-2], order[-1], order[-2]] == sorted(order)
 
 
 def _name(of: torch.dtype) -> str:
@@ -84,12 +104,8 @@ def _value(node: fx.Node) -> torch.Tensor | None:
     sources = ancestors([node], lambda source: False)
     if any(n.target is not constant and (not kind(n) or "stream" in n.meta) for n in sources):
         return None
-    graph = extract(node.graph, [node])
-    for source in graph.nodes:
-        if source.kwargs.get("device") is not None:
-            source.update_kwarg("device", torch.device("cpu"))
     try:
-        return Evaluator(None, None)(outputs_of(graph)[0], "")
+        return Evaluator(None, None, torch.device("cpu"))(node, "")
     except (RuntimeError, IndexError):  # The program reports it, with its line.
         return None
 
@@ -134,7 +150,7 @@ class Reader:
         def flipped(x: fx.Node) -> fx.Node:
             return edit.transpose(edit.reshape(x, (1,) * (2 - len(shape(x))) + shape(x)))
 
-        def regrouped(x: fx.Node) -> fx.Node:
+        def spread(x: fx.Node) -> fx.Node:
             sizes = (1,) * (len(shape(source)) - len(shape(x))) + shape(x)
             if math.prod(sizes[:-2]) == 1:
                 return edit.reshape(x, sizes[-2:])
@@ -146,7 +162,8 @@ class Reader:
         if name in (*COPIES, "expand") or (name == "repeat" and _repeats_only_ones(node)):
             return self.term(source, place)
         step = sliced if name == "slice" else flipped if flips(node) else None
-        step = regrouped if regroups(node) else step
+        if found := regrouped(node):
+            step, source = spread, found
         return step and self.term(source, lambda x: place(step(x)))
 
     def _product(self, node: fx.Node, place: Place) -> Term:

@@ -22,7 +22,8 @@ from torch_bridge.passes.masks import (
     filled_with,
     flips,
     kind,
-    regroups,
+    regrouped,
+    reshapes,
     scoring_and_leaves,
 )
 
@@ -41,21 +42,26 @@ def _require(condition: Any) -> None:
         raise Opaque
 
 
-def _is_same(node: fx.Node) -> bool:
-    """Whether a node holds the matrices of its first argument, up to rounding."""
-    name = kind(node)
-    if name == "_to_copy":
-        return dtype(node).is_floating_point and dtype(node.args[0]).is_floating_point
+def _source(node: Any) -> Any:
+    """The node whose matrices this one holds, up to rounding, or None."""
+    if (name := kind(node)) == "_to_copy":
+        source = node.args[0]
+        # There and back again is a rounding that the model means.
+        returns = kind(source) == name and dtype(source).itemsize < dtype(node).itemsize
+        floats = dtype(node).is_floating_point and dtype(source).is_floating_point
+        return source if floats and not returns else None
     whole = name == "expand" and shape(node) == shape(node.args[0])
-    return name in COPIES or whole or regroups(node)
+    return node.args[0] if name in COPIES or whole else regrouped(node)
 
 
 def _origin(node: Any) -> tuple[Any, bool]:
     """The first node with these matrices, and whether they are transposed there."""
-    flipped = False
-    while isinstance(node, fx.Node) and (_is_same(node) or flips(node)):
-        node, flipped = node.args[0], flipped != flips(node)
-    return node, flipped
+    if source := _source(node):
+        return _origin(source)
+    if flips(node):
+        origin, flipped = _origin(node.args[0])
+        return origin, not flipped
+    return node, False
 
 
 def _are_transposes(one: Any, other: Any) -> bool:
@@ -67,7 +73,7 @@ def _readers(node: fx.Node) -> list[fx.Node]:
     """The nodes that compute with a node's values."""
     found = []
     for user in node.users:
-        if _is_same(user) or flips(user):
+        if _source(user) or flips(user) or reshapes(user):
             found += _readers(user)
         elif not kind(user).endswith("_like") and not kind(user).startswith("new_"):
             found.append(user)
@@ -82,8 +88,8 @@ def _path(node: Any, count: int) -> list[fx.Node]:
         return []
     if kind(node) in ("bmm", "baddbmm"):
         return [node]
-    for position in (0,) if _is_same(node) else _STEPS.get(kind(node), ()):
-        if before := _path(node.args[position], count):
+    for source in [_source(node), *(node.args[at] for at in _STEPS.get(kind(node), ()))]:
+        if before := _path(source, count):
             return [*before, node]
     return []
 
@@ -105,7 +111,7 @@ class _Match:
         self.path = _path(softmax.args[0], torch.Size(self.scores).numel())
         _require(self.path and dtype(self.path[0]).is_floating_point)
         self.query, self.keys = self.path[0].args[-2:]
-        self.steps = [node for node in self.path if not _is_same(node)]
+        self.steps = [node for node in self.path if not _source(node)]
         for step, following in zip(self.steps, [*self.steps[1:], softmax]):
             _require([r for r in _readers(step) if kind(r) != "tanh_backward"] == [following])
             _require([_origin(x)[0] for x in following.args].count(step) == 1)
@@ -161,7 +167,9 @@ class _Match:
         _require(self.grad is None or _origin(self.grad) == _origin(grad))
         _require(self.value is None or _are_transposes(self.value, values))
         self.grad = self.grad or grad
-        self.value = self.value or Editor(node).transpose(values)
+        if self.value is None:  # As in a pass that is repeated only for its saved values.
+            self.value, flipped = _origin(values)
+            _require(flipped)
         for step, before in zip(self.steps[:0:-1], self.steps[-2::-1]):
             if kind(step) not in ("add", "sub"):
                 readers = _readers(slopes)
@@ -203,7 +211,7 @@ def fuse_written(softmax: fx.Node, pays: Callable[..., bool]) -> None:
     try:
         match = _Match(softmax)
         factors: list[Any] = [match.query, match.keys, match.value]
-        of = torch.promote_types(dtype(match.query), dtype(match.value))
+        of = torch.promote_types(dtype(match.query), dtype(match.result or match.grad))
         _require(all(all(shape(x)) for x in factors) and pays(match.scores, of))
         formula = Reader(softmax, match.path).term(match.path[-1])
         options = {"empty_is_nan": softmax.target is aten._softmax.default, "keep": match.keep}
@@ -217,7 +225,7 @@ def fuse_written(softmax: fx.Node, pays: Callable[..., bool]) -> None:
         return
 
     def entering(x: Any, edit: Editor) -> fx.Node:
-        return edit.cast(edit.reshape(x, (*match.scores[:-2], *shape(x)[1:])), of)
+        return edit.cast(edit.reshape(x, (*match.scores[:-2], *shape(x)[-2:])), of)
 
     def leaving(node: Any, x: fx.Node, edit: Editor) -> None:
         node.replace_all_uses_with(edit.cast(edit.reshape(x, shape(node)), dtype(node)))
