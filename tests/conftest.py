@@ -16,7 +16,12 @@ import torch
 from torch_bridge.passes import pipeline
 
 ON_GPU = os.environ["JAX_PLATFORMS"] != "cpu"
-FOR_ANY_DEVICE = {"test_architectures.py", "test_default_device.py", "test_opinfo.py"}
+FOR_ANY_DEVICE = {
+    "test_architectures.py",
+    "test_default_device.py",
+    "test_on_a_gpu.py",
+    "test_opinfo.py",
+}
 
 pipeline.observers.append(graph_checker.check)
 if ON_GPU:

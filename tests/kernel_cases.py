@@ -99,7 +99,7 @@ def outcome(module, inputs, **kwargs):
     """The outputs, and the gradients of the inputs and parameters under a fixed cotangent."""
     inputs = [x.detach().clone().requires_grad_(x.requires_grad) for x in inputs]
     outputs = [y for y in jax.tree.leaves(module(*inputs, **kwargs)) if y.requires_grad]
-    cotangents = [torch.arange(y.numel()).cos().view(y.shape).to(y.dtype) for y in outputs]
+    cotangents = [torch.arange(y.numel()).cos().view(y.shape).to(y) for y in outputs]
     torch.autograd.backward(outputs, cotangents)
     return outputs, [x.grad for x in inputs], list(grads(module).values())
 

@@ -7,11 +7,13 @@ import sys
 
 import jax
 import jax.numpy as jnp
+import kernel_cases
 import optax
 import pytest
 import torch
 from cuda_layers import AWKWARD, LAYERS, agree_with_gradients
 from helpers import Lambda, agree, mlp, pair, same, same_state
+from mask_cases import mask_for, rising_ids
 from torch import nn
 
 from torch_bridge import BridgeError, JittableModule
@@ -101,3 +103,17 @@ assert torch.cuda.mem_get_info()[0] > before - 2**31
 """
     environment = {name: value for name, value in os.environ.items() if "_CLIENT_" not in name}
     subprocess.run([sys.executable, "-c", script], env=environment, check=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("name", ["causal", "window", "packed", "lowest", "slopes"])
+def test_the_attention_kernels(name, dtype):
+    def attend(self, query, key, value, ids):
+        with torch.device("cuda"):
+            mask = mask_for(name, query, key, ids)
+        mask = mask.to(dtype) if mask.is_floating_point() else mask
+        return nn.functional.scaled_dot_product_attention(query, key, value, mask)
+
+    inputs = [torch.randn(2, 2, 1100, 64).to("cuda", dtype).requires_grad_() for _ in "qkv"]
+    with nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH):
+        kernel_cases.agree_with_gradients(Lambda(attend), *inputs, rising_ids(2, 1100).cuda())

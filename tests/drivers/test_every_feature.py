@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from every_driver import DRIVERS, WORDS, Export, Functional, Generation, Tiny
 from helpers import same
+from kernel_cases import attention_of
 
 from torch_bridge import BridgeError, JittableModule
 
@@ -58,6 +59,24 @@ def test_randomness(make):
     assert 0.4 < first.float().mean() < 0.6
     assert 0.4 < (first != second).float().mean() < 0.6
     assert not torch.equal(first[:, -1], first[:, -2])  # In generation, these are two steps.
+
+
+def attending(model, ids, logits):
+    x = logits.unflatten(-1, (4, 4))  # Within each token, so that a cache needs no part in it.
+    return F.scaled_dot_product_attention(x, x, x, is_causal=True).flatten(-2)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("on_mesh", [False, True])
+def test_fused_attention(make, on_mesh):
+    if on_mesh and make.func is Export:
+        pytest.skip("an export is for one device")
+    model = Tiny(attending)
+    options = {"mesh": jax.make_mesh((2,), ("data",))} if on_mesh else {}
+    with attention_of("cuda") as used:
+        follow(make(copy.deepcopy(model), **options), model, LOW, HIGH)
+    in_xla = make.func is Functional and not on_mesh
+    assert set(used) == (set() if make.func is Export else {"xla" if in_xla else "triton"})
 
 
 def test_index_checks(make):

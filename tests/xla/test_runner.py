@@ -17,7 +17,7 @@ from torch import nn
 import torch_bridge as tb
 from torch_bridge import BridgeError, JittableModule
 from torch_bridge.stages import binding
-from torch_bridge.xla import memory, runner
+from torch_bridge.xla import executable, memory, runner
 from torch_bridge.xla.executable import Executable
 
 X = torch.arange(32.0).reshape(8, 4).sin()
@@ -312,3 +312,14 @@ def test_the_host_has_what_the_system_and_the_container_leave(files, tmp_path, m
 def test_a_limit_on_the_address_space_counts_too(monkeypatch):
     monkeypatch.setattr(memory, "_free_on_host", lambda: float("inf"))
     assert "does not grant" in memory.Memory(jax.devices()[:1], on_host=True).shortage(2**60)
+
+
+def test_a_kernel_that_the_compiler_refuses_names_the_way_out(monkeypatch):
+    def refuse(*_):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Ran out of memory in space vmem")
+
+    fast = JittableModule(mlp())
+    with monkeypatch.context() as patch, pytest.raises(BridgeError, match='kernels="xla"'):
+        patch.setattr(executable, "compile_or_load", refuse)
+        fast(X)
+    assert fast(X).shape == (8, 3)

@@ -7,6 +7,7 @@ returns that again if a condition fails.
 import contextlib
 import dataclasses
 import functools
+import re
 import signal
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -19,6 +20,8 @@ from torch_bridge.xla import memory
 from torch_bridge.xla.disk_cache import compile_or_load
 from torch_bridge.xla.stats import Stats
 from torch_bridge.xla.status import Condition, failure
+
+_KERNELS = re.compile("mosaic|vmem|triton|fmha|shared memory size", re.IGNORECASE)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -34,6 +37,10 @@ class Lowered:
         try:
             compiled = compile_or_load(self.staged, dict(self.xla_options), cache_dir, stats)
         except jax.errors.JaxRuntimeError as error:
+            if _KERNELS.search(str(error).partition("\n")[0]):
+                raise BridgeError(
+                    f'the compiler refused a kernel. kernels="xla" uses no built-in one.\n{error}'
+                ) from error
             if memory.is_exhaustion(error):  # A TPU's compiler refuses what no chip could hold.
                 raise memory.out_of_memory(error) from error
             raise
