@@ -65,7 +65,7 @@ def attention_of(platform, *kernels):
     with (
         small_tiles(target.pallas),
         mock.patch.dict(TARGETS, cpu=own),
-        mock.patch.object(attention_pass, "_pays", lambda target, scores, of: len(scores) > 1),
+        mock.patch.object(attention_pass, "_pays", lambda target, *_: bool(target.kernels)),
         mock.patch.object(shipped, "SPLASH_BLOCKS", (128, 128)),
         mock.patch.object(attention.Attention, "__call__", noted(attention.Attention.__call__)),
         mock.patch.object(shipped.Splash, "compute", noted(shipped.Splash.compute)),

@@ -60,13 +60,18 @@ def check(form, module, *inputs, options=None, may_pass_on=False):
     assert may_pass_on or set(used) == {form}
 
 
-@pytest.mark.parametrize("form", OURS)
+def quick(form):
+    """Our forms, all but one of them behind the marker."""
+    return [each if each == form else pytest.param(each, marks=sweep) for each in OURS]
+
+
+@pytest.mark.parametrize("form", quick("triton"))
 def test_causal_attention_with_shared_heads(form):
     inputs = tensors((2, 4, 45, 6), (2, 2, 70, 6), (2, 2, 70, 5))
     check(form, attend(is_causal=True, enable_gqa=True, scale=0.7), *inputs)
 
 
-@pytest.mark.parametrize("form", OURS)
+@pytest.mark.parametrize("form", quick("mosaic"))
 def test_rows_and_tiles_that_see_nothing(form):
     mask = torch.rand(2, 1, 35, 40) < 0.5
     mask[0, :, 3] = mask[1, ..., :24] = mask[0, :, 32:] = False
@@ -78,6 +83,7 @@ def test_a_learned_bias_gets_its_gradient(shape):
     check("xla", attend(), *tensors((2, 3, 20, 4), (2, 3, 30, 4), (2, 3, 30, 4), shape))
 
 
+@sweep
 def test_layers_of_torch_use_the_kernel():
     def body(self, x, padding):
         later = torch.ones(30, 30, dtype=torch.bool).triu(1)
@@ -97,7 +103,7 @@ def test_the_flash_operator_of_the_cpu_by_its_name():
     check("xla", module, *tensors(*[(2, 2, 30, 4)] * 3))
 
 
-QUICK = {("mosaic", "lowest"), ("triton", "packed"), ("xla", "slopes"), ("splash", "packed")}
+QUICK = {("xla", "lowest"), ("splash", "packed")}
 
 
 @pytest.mark.parametrize(
@@ -173,7 +179,7 @@ def calls(draw):
     return attend(is_causal=masking == "causal"), *inputs
 
 
-@pytest.mark.parametrize("examples", [3, pytest.param(120, marks=sweep)])
+@pytest.mark.parametrize("examples", [2, pytest.param(120, marks=sweep)])
 def test_random_calls(examples):
     @settings(max_examples=examples, derandomize=True, deadline=None, database=None)
     @given(st.sampled_from(list(FORMS)), calls())
@@ -183,7 +189,7 @@ def test_random_calls(examples):
     run()
 
 
-@pytest.mark.parametrize("form", ["mosaic", *(pytest.param(f, marks=sweep) for f in OURS[1:])])
+@pytest.mark.parametrize("form", quick("mosaic"))
 def test_dropout_draws_what_the_generic_rule_draws(form):
     module, inputs = attend(dropout_p=0.3, is_causal=True), tensors(*[(2, 1, 130, 4)] * 3)
 

@@ -21,7 +21,8 @@ MODELS = {
     "llama": causal,
     "mistral": lambda: causal("mistral", sliding_window=40),
     "gemma2": lambda: causal("gemma2", sliding_window=40, _attn_implementation="eager"),
-    "mixtral": lambda: causal("mixtral", num_local_experts=4),
+    # Each token goes to all experts, so that no rounding can change its route.
+    "mixtral": lambda: causal("mixtral", num_local_experts=4, num_experts_per_tok=4),
     "bert": bert,
 }
 

@@ -13,7 +13,9 @@ from torch_bridge.passes import pipeline
 from torch_bridge.passes.pipeline import PASSES, Pass
 
 aten = torch.ops.aten
-ON_CPU = "simplify shared_heads used_rows batch_norm channels_last products hoist rounding"
+ON_CPU = (
+    "simplify shared_heads used_rows attention batch_norm channels_last products hoist rounding"
+)
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 

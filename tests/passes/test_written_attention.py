@@ -84,7 +84,7 @@ def quick(names, count):
     return [n if at < count else pytest.param(n, marks=sweep) for at, n in enumerate(names)]
 
 
-@pytest.mark.parametrize("name", quick(FUSED, 2))
+@pytest.mark.parametrize("name", quick(FUSED, 1))
 def test_no_square_is_left_forward_or_backward(name):
     with attention_of("cpu") as used, final_graphs() as graphs:
         agree_with_gradients(module_of(FUSED[name]), *inputs())
@@ -133,12 +133,9 @@ def test_a_plain_one_reaches_the_shipped_kernel(capped, no_grad):
     assert used == ["splash"]
 
 
+@sweep
 @pytest.mark.parametrize(
-    "drop",
-    [
-        lambda p: F.dropout(p, 0.3),
-        pytest.param(lambda p: torch.native_dropout(p, 0.3, True)[0], marks=sweep),
-    ],
+    "drop", [lambda p: F.dropout(p, 0.3), lambda p: torch.native_dropout(p, 0.3, True)[0]]
 )
 def test_dropout_draws_the_same_fused_or_not(drop):
     module, given = module_of(with_scores(lambda s, seen: s * 0.3, drop)), inputs(128, 130)
