@@ -15,6 +15,7 @@ from torch_bridge import BridgeError, extract_jax, interop
 
 
 @pytest.mark.skipif(importlib.util.find_spec("torchax") is None, reason="needs the torchax extra")
+@pytest.mark.slow
 def test_programs_written_for_torchax():
     programs = Path(__file__).with_name("torchax_programs.py")
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", str(programs)]

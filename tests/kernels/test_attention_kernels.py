@@ -62,7 +62,7 @@ def check(form, module, *inputs, options=None, may_pass_on=False):
 
 def quick(form):
     """Our forms, all but one of them behind the marker."""
-    return [each if each == form else pytest.param(each, marks=sweep) for each in OURS]
+    return [each if each == form else pytest.param(each, marks=pytest.mark.slow) for each in OURS]
 
 
 @pytest.mark.parametrize("form", quick("triton"))
@@ -83,7 +83,7 @@ def test_a_learned_bias_gets_its_gradient(shape):
     check("xla", attend(), *tensors((2, 3, 20, 4), (2, 3, 30, 4), (2, 3, 30, 4), shape))
 
 
-@sweep
+@pytest.mark.slow
 def test_layers_of_torch_use_the_kernel():
     def body(self, x, padding):
         later = torch.ones(30, 30, dtype=torch.bool).triu(1)
@@ -190,6 +190,7 @@ def test_random_calls(examples):
 
 
 @pytest.mark.parametrize("form", quick("mosaic"))
+@pytest.mark.slow
 def test_dropout_draws_what_the_generic_rule_draws(form):
     module, inputs = attend(dropout_p=0.3, is_causal=True), tensors(*[(2, 1, 130, 4)] * 3)
 
@@ -240,6 +241,7 @@ class Layer(nn.Module):
         *(pytest.param(f, n, marks=sweep) for f in ("mosaic", "splash") for n in (3, 4)),
     ],
 )
+@pytest.mark.slow
 def test_each_device_of_a_mesh_runs_its_part(form, batch):
     dtype = torch.bfloat16 if form == "splash" else torch.float32
     mesh, by_output = jax.make_mesh((2, 2), ("data", "model")), jax.P("model")

@@ -53,6 +53,7 @@ class Packed(nn.Module):
         return rnn.pad_packed_sequence(output, True, -1.0, total_length=6), last
 
 
+@pytest.mark.slow
 def test_packed_sequences_follow_their_lengths():
     model, x = Packed(), torch.randn(3, 5, 3)
     fast = compiled(model, strict=False)

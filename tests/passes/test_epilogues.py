@@ -72,7 +72,10 @@ def chains(draw):
     return module, [torch.randn(shape, dtype=dtype, requires_grad=True) for shape in shapes]
 
 
-@pytest.mark.parametrize("examples", [3, pytest.param(100, marks=pytest.mark.sweep)])
+@pytest.mark.parametrize(
+    "examples",
+    [3, pytest.param(8, marks=pytest.mark.slow), pytest.param(100, marks=pytest.mark.sweep)],
+)
 def test_random_epilogues_in_values_and_gradients(examples):
     @settings(max_examples=examples, derandomize=True, deadline=None, database=None)
     @given(st.sampled_from(["mosaic", "triton"]), chains())
@@ -184,7 +187,8 @@ def transformer(name):
     return module, torch.randint(50, (2, 19)), mask
 
 
-@pytest.mark.parametrize("name", ["bert", pytest.param("llama", marks=pytest.mark.sweep)])
+@pytest.mark.parametrize("name", ["bert", "llama"])
+@pytest.mark.slow
 def test_transformers_with_the_kernels_on(name):
     module, *inputs = transformer(name)
     # The gradients of the embeddings reach 100, and their rounding goes with that.

@@ -81,7 +81,9 @@ def module_of(function):
 
 
 def quick(names, count):
-    return [n if at < count else pytest.param(n, marks=sweep) for at, n in enumerate(names)]
+    return [
+        n if at < count else pytest.param(n, marks=pytest.mark.slow) for at, n in enumerate(names)
+    ]
 
 
 @pytest.mark.parametrize("name", quick(FUSED, 1))
@@ -133,7 +135,7 @@ def test_a_plain_one_reaches_the_shipped_kernel(capped, no_grad):
     assert used == ["splash"]
 
 
-@sweep
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "drop", [lambda p: F.dropout(p, 0.3), lambda p: torch.native_dropout(p, 0.3, True)[0]]
 )

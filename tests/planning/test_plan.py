@@ -58,6 +58,7 @@ def test_targets_count_chips_as_their_makers_do():
     assert [find_machine(name).chips for name in names] == [1, 8, 256, 4, 16]
 
 
+@pytest.mark.slow
 def test_a_train_step_from_a_configuration_alone(here, folder):
     found = tb.plan(folder, "v5e-4", tokens=24, train=True)
     assert found.weights == pytest.approx(2 * PARAMETERS / 4, abs=32)  # And rotary frequencies.

@@ -61,6 +61,7 @@ print(json.dumps([fast.stats.compiles, fast.stats.disk_hits]))
 """
 
 
+@pytest.mark.slow
 def test_a_second_process_hits_with_the_other_frameworks_arrays_and_other_weights(folder):
     assert call(folder, x=torch.randn(2, 4)) == MISS
     JittableModule(mlp(), cache_dir=folder)(jnp.ones((5, 4)))

@@ -77,6 +77,7 @@ def test_a_static_cache_is_updated_in_place_until_it_is_full(early, copied_back)
 
 
 @pytest.mark.parametrize("window", [6, pytest.param(64, marks=pytest.mark.sweep)])
+@pytest.mark.slow
 def test_sliding_layers_need_no_program_for_each_step(window):
     model = causal("gemma2", sliding_window=window)
     fast = JittableModule(model, strict=True)

@@ -69,6 +69,7 @@ def test_code_that_reads_a_size(tmp_path, forward):
         matches(loaded, model, torch.randn(size))
 
 
+@pytest.mark.slow
 def test_images_of_any_size(tmp_path):
     model = nn.Sequential(
         nn.Conv2d(2, 3, 3, stride=2, padding=1), nn.BatchNorm2d(3), nn.MaxPool2d(2),

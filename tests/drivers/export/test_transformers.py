@@ -8,6 +8,7 @@ from helpers import as_torch, same
 from language_models import bert, causal, prompts
 
 
+@pytest.mark.slow
 def test_an_encoder_matches_eager_without_torch(tmp_path):
     errors = encoder_errors(tmp_path, bert(), [prompts(5, 3), prompts(9), prompts(1, 1, 1)])
     assert len(errors) == 3 and max(errors) < 1e-5

@@ -107,6 +107,7 @@ def test_a_custom_stopping_criterion(llama):
     ],
     ids=lambda options: next(iter(options)),
 )
+@pytest.mark.slow
 def test_other_options_reuse_programs_between_steps(gpt2, options):
     before = gpt2[0].stats.compiles
     agree(*gpt2, **prompts(4, 6), max_new_tokens=10, **options)
@@ -157,6 +158,7 @@ def test_jax_arrays_in_give_jax_arrays_out(gpt2):
     same(as_torch(got), gpt2[1].generate(tokens, max_new_tokens=4))
 
 
+@pytest.mark.slow
 def test_twenty_lengths_need_few_compiles_and_follow_new_weights():
     model = causal("gpt2")
     fast = JittableModule(model)
@@ -166,6 +168,7 @@ def test_twenty_lengths_need_few_compiles_and_follow_new_weights():
     assert fast.stats.compiles <= 6
 
 
+@pytest.mark.slow
 def test_sliding_windows():
     model = causal("gemma2", sliding_window=4)
     fast = JittableModule(model, strict=True)
@@ -174,6 +177,7 @@ def test_sliding_windows():
     assert fast.stats.compiles == 2
 
 
+@pytest.mark.slow
 def test_t5():
     model = t5()
     fast = JittableModule(model, strict=True)
@@ -182,6 +186,7 @@ def test_t5():
     assert fast.stats.compiles == 3
 
 
+@pytest.mark.slow
 def test_whisper():
     model = whisper()
     fast = JittableModule(model, strict=True)
@@ -189,6 +194,7 @@ def test_whisper():
     assert fast.stats.compiles == 3
 
 
+@pytest.mark.slow
 def test_sampling_follows_the_distribution_and_the_seed():
     model, count = causal("gpt2"), 3000
     fast, tokens = JittableModule(model), prompts(1)["input_ids"]
@@ -358,6 +364,7 @@ def test_a_hook_that_keeps_state_runs_once_for_each_token():
 
 
 @pytest.mark.parametrize(("build", "count"), [(causal, 2), (t5, 3)])
+@pytest.mark.slow
 def test_lower_generate_gives_the_programs_that_generate_then_runs(build, count):
     model, ids = build(), torch.randint(3, 20, (2, 5))
     fast = JittableModule(model)

@@ -29,6 +29,7 @@ def noisy():
     return model
 
 
+@pytest.mark.slow
 def test_a_resumed_run_continues_bit_for_bit(tmp_path):
     (fast, step), batches = run(noisy()), [images() for _ in range(4)]
     for batch in batches[:2]:

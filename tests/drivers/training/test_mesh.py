@@ -37,6 +37,7 @@ def share_of_one_device(tree):
     ("shape", "sharding", "share"),
     [((8, 1), "data", 1), ((8, 1), "fsdp", 1 / 8), ((2, 4), TENSOR_PARALLEL, 0.35)],
 )
+@pytest.mark.slow
 def test_gpt2_trains_as_on_one_device(shape, sharding, share):
     mesh = jax.make_mesh(shape, ("data", "model"))
     fast, reference = pair(gpt2(), mesh=mesh, sharding=sharding)

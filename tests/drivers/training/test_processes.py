@@ -49,6 +49,7 @@ def work(address, rank, folder):
     (folder / f"{rank}.json").write_text(json.dumps(losses))
 
 
+@pytest.mark.slow
 def test_two_processes_match_one_device(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
