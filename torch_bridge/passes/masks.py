@@ -93,10 +93,11 @@ def _name(of: torch.dtype) -> str:
 
 def _number(value: Any, of: torch.dtype) -> Term:
     """A number as a tensor of a dtype holds it."""
+    name = _name(of)
     held = torch.tensor(value, dtype=torch.float64, device="cpu").to(of).item()
     if of in _INTEGERS and not (held == value and abs(value) < LARGEST_POSITION):
         raise Opaque
-    return number(held, _name(of))
+    return number(held, name)
 
 
 def _value(node: fx.Node) -> torch.Tensor | None:
@@ -197,10 +198,8 @@ class Reader:
         if name in _COMPARISONS:
             common = torch.result_type(*map(_blank, args))
             common = torch.int64 if common == torch.bool else common
-            sides = [
-                self._operand(x, common, place) if isinstance(x, fx.Node) else _number(x, common)
-                for x in (args[::-1] if name in ("gt", "ge") else args)
-            ]
+            sides = [cast(x, _name(common)) for x in operands(common, *args)]
+            sides = sides[::-1] if name in ("gt", "ge") else sides
             compared = make(_COMPARISONS[name], "bool", *sides)
             return make("not", "bool", compared) if name == "ne" else compared
         if of == torch.bool and (op := (_LOGIC | {"mul": "and", "add": "or"}).get(name)):

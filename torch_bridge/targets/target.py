@@ -58,7 +58,7 @@ class Target:
     # The floats narrower than float32 that XLA takes as they are. Others are widened first.
     narrow_products: tuple[str, ...]
     narrow_convolutions: tuple[str, ...]
-    rounds_products: bool  # Whether a product's float32 sums would cost a trip through memory.
+    rounds_products: bool  # Whether a product's float32 sums might cost a trip through memory.
     summed_products: tuple[str, ...]  # The dtypes for which XLA has no matrix product.
     # By name, the operators that run on the host if their first operand has one of these dtypes.
     lacks: Mapping[str, tuple[str, ...]] = dataclasses.field(hash=False)

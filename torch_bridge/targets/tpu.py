@@ -18,6 +18,7 @@ TPU = dataclasses.replace(
     name="tpu",
     index_bits=32,
     float_bits=32,
+    rounds_products=True,
     summed_products=("int64", "uint64", "complex128"),
     lacks={
         **dict.fromkeys(_ONLY_32_BITS.split(), ("int64", *_DOUBLES)),
