@@ -76,8 +76,8 @@ def test_a_switch_is_part_of_the_key():
 @pytest.mark.parametrize(
     ("name", "dtype", "precision", "result"),
     [
-        ("tpu", torch.bfloat16, "DEFAULT", "f32"),
-        ("tpu", torch.float16, "HIGH", "f32"),  # One pass in bfloat16 would drop three bits.
+        ("tpu", torch.bfloat16, "DEFAULT", "bf16"),
+        ("tpu", torch.float16, "HIGH", "f16"),  # One pass in bfloat16 would drop three bits.
         ("cuda", torch.bfloat16, "DEFAULT", "bf16"),
         ("cuda", torch.float16, "DEFAULT", "f16"),
     ],
