@@ -47,8 +47,8 @@ def fused_attention(
                 query = select(fits, query, np.nan, query.dtype)
     if scoring.keep < 1:
         leaves += dropout.words(ctx.key(), (*ctx.shape[:-1], key.shape[-2]))
-    arrays = [query, key, value, *leaves]
-    arrays = [flat(vary(x, varying(arrays))) for x in arrays]
+    axes = varying([query, key, value, *leaves])
+    arrays = [flat(vary(x, axes)) for x in (query, key, value, *leaves)]
     return _kernel(ctx, scoring, arrays)(*arrays).reshape(ctx.shape)
 
 

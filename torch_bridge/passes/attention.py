@@ -20,7 +20,7 @@ from torch_bridge.targets import PORTABLE, Kernel, Target
 
 aten = torch.ops.aten
 _WHOLE = aten.scaled_dot_product_attention.default
-# PyTorch's own layers, such as MultiheadAttention, reach attention through these.
+# Capture sees these in the place of the whole operator in TorchScript, or if called by name.
 _FLASH = aten._scaled_dot_product_flash_attention_for_cpu.default
 _FLASH_BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 _FEWEST_ROWS = 64  # With fewer, as in decoding, the scores take no more room than the keys.

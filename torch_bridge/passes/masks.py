@@ -124,8 +124,8 @@ class Reader:
         """A node as a term, whose leaves have nodes for keys."""
         if node in self._path[:1]:
             return self._product(node, place)
-        if filled_with(node) is not None:
-            return _number(filled_with(node), dtype(node))
+        if (fill := filled_with(node)) is not None:
+            return _number(fill, dtype(node))
         self._count += 1
         square = min((1, 1, *shape(node))[-2:]) > 1
         if (square or node in self._path) and self._count < _MOST_NODES:
