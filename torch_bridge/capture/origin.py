@@ -15,8 +15,15 @@ _INTERNAL = (_TORCH, os.path.dirname(os.path.dirname(__file__)) + os.sep, "<froz
 _MODULE_CALL = torch_private.call_module.__code__
 
 
-def origin(outermost: CodeType, module_names: dict[int, str]) -> dict[str, Any]:
-    """The "where" and "scope" of a node, from the frames inside a call of `outermost`."""
+def origin(
+    outermost: CodeType, module_names: dict[int, str], repeats: dict[int, int]
+) -> dict[str, Any]:
+    """A node's "where", "scope" and marks of checkpointing, from the frames inside `outermost`.
+
+    `repeats` numbers the steps of a backward pass that turn grad mode on. Activation checkpointing
+    does that to run a block again, whoever has written it.
+    """
+    meta: dict[str, Any] = {}
     frame: FrameType | None = sys._getframe(1)
     user = layer = scope = None
     while frame is not None and frame.f_code is not outermost and (user is None or scope is None):
@@ -29,7 +36,17 @@ def origin(outermost: CodeType, module_names: dict[int, str]) -> dict[str, Any]:
                 user = frame
             elif layer is None and code.co_filename.startswith(_LAYERS):
                 layer = frame
+            elif code.co_qualname.startswith("save_on_cpu."):
+                meta["offloads"] = True
         frame = frame.f_back
     found = user or layer
     where = f"{found.f_code.co_filename}:{found.f_lineno}" if found else "the backward pass"
-    return {"where": where, "scope": scope or ""}
+    meta.update(where=where, scope=scope or "")
+    if (step := torch_private.current_node()) is not None:
+        number = torch_private.node_number(step)()
+        if torch.is_grad_enabled():
+            repeats.setdefault(number, len(repeats) + 1)
+        meta["after"] = len(repeats)
+        if number in repeats:
+            meta["repeats"] = repeats[number]
+    return meta

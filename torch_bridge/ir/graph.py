@@ -5,13 +5,20 @@ A node's `meta` holds:
 - "spec": the `Spec` of its result, or a list of them.
 - "where", "scope": the user's source line, and the path of the module that ran it.
 - "source", on a placeholder: what the caller has to put there.
-- "stream", on a node that draws random numbers: which stream of the call's key it uses.
+- "stream", on a node that draws random numbers: which stream of the call's key it uses. In the
+  body of a scan it is a tuple, with one for each round.
+- "checks": a node in its subgraph has a condition.
 - "nested": a copy of it is in the subgraph of a branch or a loop, and it is itself dead.
+- "layout": its result's PartitionSpec on a mesh. "batch": the axis of it that holds the examples.
+- "repeats": which of the model's own recomputations has it. "after": how many of those the backward
+  pass has begun. "offloads": `save_on_cpu` made it.
+- "block": which run of a block that `remat=` chose has it.
 - "host": it runs in PyTorch. "guess": its result's shape was read from this call's values.
 """
 
 import hashlib
-from collections.abc import Callable, Iterable, Sequence
+import heapq
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -81,6 +88,16 @@ def barrier(values: list[Any]) -> list[Any]:
     return values
 
 
+def gate(values: list[Any]) -> list[Any]:
+    """A `barrier` that also holds when XLA merges equal work and orders it."""
+    return values
+
+
+def moved(value: torch.Tensor, to_host: bool) -> torch.Tensor:
+    """The same value, in the host's memory or back in the device's."""
+    return value
+
+
 def pullback(operator: Any, args: Any, kwargs: Any, cotangents: Any, wanted: Any) -> Any:
     """The gradients of the `wanted` tensors among an operator's arguments, from its JAX rule."""
     raise Untraceable(f"Python reads a value that depends on the gradient of {operator}")
@@ -148,7 +165,8 @@ def has_condition(node: fx.Node) -> bool:
         isinstance(spec := given.meta["spec"], Spec) and spec.dtype in (torch.int64, torch.int32)
         for given in node.all_input_nodes
     )
-    return checked or "guess" in node.meta or (not node.meta["spec"] and name != "getitem")
+    checked = checked or "guess" in node.meta or "checks" in node.meta
+    return checked or (not node.meta["spec"] and name != "getitem")
 
 
 def ancestors(roots: Iterable[fx.Node], stop: Callable[[fx.Node], bool]) -> set[fx.Node]:
@@ -185,6 +203,9 @@ def extract(
             source = cut[node] if node in cut else node.meta["source"]
             inputs[source] = inputs.get(source) or add_input(result, source, node.meta["spec"])
             copies[node] = inputs[source]
+            copies[node].meta.update(
+                {k: node.meta[k] for k in ("layout", "batch") if k in node.meta}
+            )
     for node in needed:
         if node not in copies:
             args, kwargs = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
@@ -196,6 +217,22 @@ def extract(
 def pruned(graph: fx.Graph) -> fx.Graph:
     """A copy without the nodes and inputs that nothing needs."""
     return extract(graph, outputs_of(graph), filter(has_condition, graph.nodes))
+
+
+def reordered(graph: fx.Graph, urgent: Container[fx.Node] = ()) -> fx.Graph:
+    """A pruned copy in which a node waits for its inputs, and an `urgent` one for nothing else."""
+    nodes = [node for node in graph.nodes if node.op != "output"]
+    ranks = {node: (node not in urgent, at, node) for at, node in enumerate(nodes)}
+    waits = {node: len(node.all_input_nodes) for node in nodes}
+    ready, last = sorted(ranks[node] for node in nodes if not waits[node]), output_node(graph)
+    while ready:
+        *_, node = heapq.heappop(ready)
+        last.prepend(node)
+        for user in node.users.keys() - {last}:
+            waits[user] -= 1
+            if not waits[user]:
+                heapq.heappush(ready, ranks[user])
+    return pruned(graph)
 
 
 def describe(value: Any, number: Callable[[fx.Node], Any]) -> Any:
@@ -220,7 +257,7 @@ def fingerprint(graph: fx.Graph) -> str:
         (
             id(node.target) if node.op == "call_function" else node.op,
             describe((node.args, node.kwargs), numbers.__getitem__),
-            [node.meta.get(name) for name in ("spec", "source", "stream", "host")],
+            [node.meta.get(name) for name in ("spec", "source", "stream", "host", "layout")],
         )
         for node in graph.nodes
     ]

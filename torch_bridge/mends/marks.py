@@ -30,10 +30,16 @@ def _apply(x: Any, *, how: Mark, target: Target) -> Any:
         bits = jnp.finfo(x.dtype)
         fuses = Fault.LIBRARY_SUMS in (*target.faults, *target.averted)
         return lax.reduce_precision(x, bits.nexp, bits.nmant) if fuses else x
-    if how is Mark.STORED and not target.keeps_barriers:  # A call stays, and copies nothing.
-        with set_xla_metadata(inlineable="false"):
-            return _stored(x)
-    return lax.optimization_barrier(x)
+    return (
+        _lasting_barrier(x, target=target)[0] if how is Mark.STORED else lax.optimization_barrier(x)
+    )
+
+
+def _lasting_barrier(*values: Any, target: Target) -> Any:
+    if target.keeps_barriers:
+        return lax.optimization_barrier(values)
+    with set_xla_metadata(inlineable="false"):  # A call stays, and copies nothing.
+        return _stored(values)
 
 
 @jax.jit
@@ -45,7 +51,13 @@ mark_p = Primitive("torch_bridge_mark")
 mark_p.def_impl(lambda x, how: x)  # Outside a program, every value is in memory.
 mark_p.def_abstract_eval(lambda x, how: x)
 batching.defvectorized(mark_p)
+# A barrier over several values that is still there when XLA merges, fuses and orders the work.
+gate_p = Primitive("torch_bridge_gate")
+gate_p.multiple_results = True
+gate_p.def_abstract_eval(lambda *values: values)
 # An export has one program for several platforms, so the choice is made only in lowering.
 for _platform, _target in [*TARGETS.items(), (None, PORTABLE)]:
     _rule = functools.partial(_apply, target=_target)
     mlir.register_lowering(mark_p, mlir.lower_fun(_rule, multiple_results=False), _platform)
+    _rule = functools.partial(_lasting_barrier, target=_target)
+    mlir.register_lowering(gate_p, mlir.lower_fun(_rule, multiple_results=True), _platform)

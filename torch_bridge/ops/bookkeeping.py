@@ -13,6 +13,7 @@ from jax import Array, lax
 
 from torch_bridge.ir import graph
 from torch_bridge.ir.dtypes import is_exact
+from torch_bridge.mends.marks import gate_p
 from torch_bridge.ops.arrays import cast
 from torch_bridge.ops.axes import is_empty
 from torch_bridge.ops.registry import Context, apply_rule, decomposition, rule
@@ -46,6 +47,12 @@ def _expect(ctx: Context, value: Array, expected: torch.Tensor) -> None:
 
 
 rule(graph.barrier)(lambda ctx, values: lax.optimization_barrier(values))
+rule(graph.gate)(lambda ctx, values: gate_p.bind(*values))
+
+
+@rule(graph.moved)
+def _moved(ctx: Context, x: Array, to_host: bool) -> Array:
+    return jax.device_put(x, jax.memory.Space.Host if to_host else jax.memory.Space.Device)
 
 
 @rule(graph.region_of)

@@ -47,6 +47,15 @@ def _nll_loss(
     return loss.sum() / total if reduction == _MEAN else loss.sum(), total
 
 
+def total_weight(ctx: Context, target: Array, weight: Array | None, ignored: int) -> Array:
+    """An operator of our own: what `nll_loss` divides its sum by."""
+    weights = 1 if weight is None else jnp.take(widen(weight), target.astype(int), mode="clip")
+    return jnp.where(target.astype(int) != ignored, jnp.asarray(weights, ctx.dtype), 0).sum()
+
+
+rule(total_weight)(total_weight)
+
+
 @rule("nll_loss_backward", "nll_loss2d_backward")
 def _nll_loss_backward(
     ctx: Context, grad: Array, x: Array, target: Array, weight: Array | None, reduction: int,

@@ -13,11 +13,13 @@ from torch import fx
 
 from torch_bridge.errors import BridgeError, Untraceable
 from torch_bridge.ir.dtypes import SATURATES_AT, jax_dtype
-from torch_bridge.ir.graph import SYMBOLIC, Spec, inputs_of, pullback
+from torch_bridge.ir.graph import SYMBOLIC, Spec, inputs_of
 from torch_bridge.ops.arrays import cast
-from torch_bridge.ops.fused_attention import fused_attention
 from torch_bridge.ops.host import run_on_host
+from torch_bridge.ops.layouts import constrained
+from torch_bridge.ops.linearized import differentiated, linearize
 from torch_bridge.ops.registry import Context, apply_rule
+from torch_bridge.ops.scanning import looked_up
 from torch_bridge.targets import Target
 from torch_bridge.xla.status import Condition, Status
 
@@ -50,19 +52,26 @@ class Lowering:
             symbolic = isinstance(argument, SYMBOLIC)
             return self.dimension(argument) if symbolic and self.dimension else argument
 
-        twins, pull_backs = _differentiated(graph), {}
+        twins, pull_backs = differentiated(graph), {}
         for node in graph.nodes:
+            stream = node.meta.get("stream")
+            if isinstance(stream, tuple):  # The first input of a scan's body counts the rounds.
+                stream = looked_up(stream, inputs[0])
             if node.op == "output":
                 return look_up(node.args[0])
             if node.target is operator.getitem:
                 values[node] = values[node.args[0]][node.args[1]]
             elif node in twins:
-                found = self._linearize(node, look_up(node.args), twins[node].args[4], status)
+                call = functools.partial(self._call, node, stream, {})
+                found = linearize(call, look_up(node.args), twins[node].args[4], status)
                 values[node], pull_backs[twins[node]] = found
             elif node in pull_backs:
                 values[node] = list(pull_backs[node](*look_up(node.args[3])))
             elif node.op == "call_function":
-                values[node] = self._call(node, look_up(node.args), look_up(node.kwargs), status)
+                kwargs, args = look_up(node.kwargs), look_up(node.args)
+                values[node] = self._call(node, stream, kwargs, args, status)
+            if node.op == "call_function" and "layout" in node.meta:
+                values[node] = constrained(self.target, values[node], node.meta["layout"])
         raise AssertionError("the graph has no output node")
 
     def _struct(self, spec: Any) -> Any:
@@ -73,11 +82,11 @@ class Lowering:
         shape = [size if isinstance(size, int) else self.dimension(size) for size in spec.shape]
         return jax.ShapeDtypeStruct(shape, jax_dtype(spec.dtype))
 
-    def _call(self, node: fx.Node, args: Any, kwargs: Any, status: Status) -> Any:
+    def _call(self, node: fx.Node, stream: Any, kwargs: Any, args: Any, status: Status) -> Any:
         meta = node.meta
         out = self._struct(meta["spec"])
         where, reported = meta.get("where", ""), len(status.conditions)
-        key = functools.partial(self._key, meta.get("stream"))
+        key = functools.partial(self._key, stream)
         ctx = Context(self.target, out, where, status, key, self.run)
         scope = meta.get("scope")
         try:
@@ -94,35 +103,10 @@ class Lowering:
         except Exception as error:
             raise Untraceable(f"the rule for {node.target} failed at {where}: {error}") from error
 
-    def _linearize(self, node: fx.Node, args: Any, wanted: Any, status: Status) -> tuple[Any, Any]:
-        """A node's result, and the function from its gradient to those of the `wanted` arrays."""
-        leaves, structure = jax.tree.flatten(args)
-        inner = status.inner()
-
-        def forward(*chosen: Any) -> Any:
-            given = dict(enumerate(leaves)) | dict(zip(wanted, chosen))
-            result = self._call(node, jax.tree.unflatten(structure, given.values()), {}, inner)
-            return result, inner.array()
-
-        result, pull_back, report = jax.vjp(forward, *map(leaves.__getitem__, wanted), has_aux=True)
-        status.include(report)
-        return result, pull_back
-
-    def _key(self, stream: int | None) -> jax.Array:
+    def _key(self, stream: Any) -> jax.Array:
         if stream is None or self.key is None:
             raise ValueError("it draws random numbers and has no key")
         return jax.random.fold_in(self.key, stream)
-
-
-def _differentiated(graph: fx.Graph) -> dict[fx.Node, Any]:
-    """Each fused attention with its gradient's node. XLA would run the forward kernel for both."""
-    found = {}
-    for node in graph.find_nodes(op="call_function", target=fused_attention):
-        for user in node.all_input_nodes[0].users:
-            is_twin = user.target is pullback and user.args[:2] == (node.target, node.args)
-            if is_twin and node < user and user.meta.get("stream") == node.meta.get("stream"):
-                found[node] = user
-    return found
 
 
 def _restate(ctx: Context, value: Any, out: Any) -> Any:

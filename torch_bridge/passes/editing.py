@@ -14,6 +14,7 @@ from torch_bridge.ir.schemas import overloads, schema_of
 from torch_bridge.ops.registry import REPLACED
 
 aten = torch.ops.aten
+_ORIGIN = ("where", "scope", "block", "repeats", "after")
 _UNTAGGED_POINTWISE = [
     overload
     for name in ("_to_copy", "gelu", "hardswish", "hardsigmoid", "hardtanh", "leaky_relu", "mish")
@@ -77,11 +78,11 @@ def fixed_nodes(graph: fx.Graph, weights: Container[Any]) -> set[fx.Node]:
 
 
 class Editor:
-    """Adds nodes before one that they are to replace, under its source line and scope."""
+    """Adds nodes before one that they are to replace, with its origin or that of `like`."""
 
-    def __init__(self, node: fx.Node) -> None:
-        self._node = node
-        self.origin: Any = {key: node.meta[key] for key in ("where", "scope") if key in node.meta}
+    def __init__(self, node: fx.Node, like: fx.Node | None = None) -> None:
+        self._node, meta = node, (like or node).meta
+        self.origin: Any = {key: meta[key] for key in _ORIGIN if key in meta}
 
     def add(self, target: Any, spec: Any, *args: Any, **kwargs: Any) -> fx.Node:
         """A call of any operator, its defaults filled in."""
@@ -101,6 +102,21 @@ class Editor:
         if tuple(sizes) == shape(node):
             return node
         return self.add(aten.view.default, Spec(tuple(sizes), dtype(node)), node, list(sizes))
+
+    def full(self, spec: Spec, value: Any) -> fx.Node:
+        """A tensor that has one value everywhere."""
+        return self.add(aten.full.default, spec, list(spec.shape), value, dtype=spec.dtype)
+
+    def expand(self, node: fx.Node, sizes: Sequence[Any]) -> fx.Node:
+        """The node broadcast to a shape."""
+        if tuple(sizes) == shape(node):
+            return node
+        return self.add(aten.expand.default, Spec(tuple(sizes), dtype(node)), node, list(sizes))
+
+    def sum(self, node: fx.Node, axes: Sequence[int]) -> fx.Node:
+        """The node summed over some axes."""
+        spec = Spec(tuple(n for at, n in enumerate(shape(node)) if at not in axes), dtype(node))
+        return self.add(aten.sum.dim_IntList, spec, node, list(axes))
 
     def permute(self, node: fx.Node, order: Sequence[int]) -> fx.Node:
         """The node with its axes in another order."""

@@ -51,7 +51,7 @@ def filled_with(node: Any) -> Any:
     return {"zeros": 0, "ones": 1}.get(name) if isinstance(node, fx.Node) else node
 
 
-def _order(node: Any) -> list[int] | None:
+def axis_order(node: Any) -> list[int] | None:
     """The axes of its argument in the order in which a node has them, if it only moves them."""
     if kind(node) not in ("t", "transpose", "permute") or (rank := len(shape(node))) < 2:
         return None
@@ -64,7 +64,7 @@ def _order(node: Any) -> list[int] | None:
 
 def reshapes(node: Any) -> bool:
     """Whether a node has the elements of its argument, in the same order."""
-    if order := _order(node):
+    if order := axis_order(node):
         moved = [axis for axis in order if shape(node.args[0])[axis] != 1]
         return moved == sorted(moved)
     return kind(node) in _VIEWS and dtype(node) == dtype(node.args[0])
@@ -81,7 +81,7 @@ def regrouped(node: Any) -> Any:
 
 def flips(node: Any) -> bool:
     """Whether a node swaps the last two axes."""
-    order = _order(node)
+    order = axis_order(node)
     return order is not None and [*order[:-2], order[-1], order[-2]] == sorted(order)
 
 

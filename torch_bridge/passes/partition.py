@@ -1,18 +1,17 @@
 """Cuts a joint forward and backward graph into the programs that autograd calls."""
 
 import dataclasses
+import itertools
 import operator
 from collections.abc import Callable, Collection, Container, Sequence
 from typing import Any
 
-import torch
 from torch import fx
 
 from torch_bridge.capture.backward import COTANGENT, Backward
 from torch_bridge.ir.graph import Spec, ancestors, extract, has_condition, inputs_of, outputs_of
 from torch_bridge.passes.editing import Editor
 
-aten = torch.ops.aten
 RESIDUAL = "residual"
 TOTAL = "total"  # With an output's position, it stands among the numbers of wanted inputs.
 
@@ -105,6 +104,19 @@ def fed_by(graph: fx.Graph, given: Collection[int]) -> set[fx.Node]:
     return reached
 
 
+def gradient_nodes(graph: fx.Graph) -> set[fx.Node]:
+    """The nodes of a joint graph that depend on the gradient of any output."""
+    sources = (node.meta["source"] for node in inputs_of(graph))
+    return fed_by(graph, [s[1] for s in sources if isinstance(s, tuple) and s[0] == COTANGENT])
+
+
+def forward_nodes(graph: fx.Graph) -> list[fx.Node]:
+    """The calls of a joint graph that come before the first gradient."""
+    fed = gradient_nodes(graph)
+    steps = (node for node in graph.nodes if node.op == "call_function")
+    return list(itertools.takewhile(lambda node: node not in fed, steps))
+
+
 def _reached(
     backward: Backward, given: Collection[int], wanted: Container[Any]
 ) -> tuple[dict[Any, fx.Node], list[fx.Node]]:
@@ -134,8 +146,6 @@ def _without_absent(graph: fx.Graph, given: Collection[int]) -> fx.Graph:
             continue
         present.add(node)
         for missing in absent.intersection(inputs):
-            spec = missing.meta["spec"]
-            zeros = Editor(node).add(aten.full.default, spec, list(spec.shape), 0, dtype=spec.dtype)
-            node.replace_input_with(missing, zeros)
+            node.replace_input_with(missing, Editor(node).full(missing.meta["spec"], 0))
     conditions = [node for node in graph.nodes if node not in absent and has_condition(node)]
     return extract(graph, outputs_of(graph), conditions)

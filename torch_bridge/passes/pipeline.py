@@ -1,6 +1,6 @@
 """The passes by name and in order, and which of them run where."""
 
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Collection, Container
 from typing import Any, NamedTuple
 
 from torch import fx
@@ -9,17 +9,22 @@ from torch_bridge.capture.backward import Backward
 from torch_bridge.errors import BridgeError
 from torch_bridge.ir.graph import Spec, pruned
 from torch_bridge.ops.branching import branch, loop
+from torch_bridge.ops.scanning import scan
 from torch_bridge.options import Options
 from torch_bridge.passes.attention import fuse_attention, long_attentions
 from torch_bridge.passes.batch_norm import fold_batch_norm
 from torch_bridge.passes.channels_last import channels_last
+from torch_bridge.passes.chunked_loss import chunk_losses
+from torch_bridge.passes.constraints import constrain_activations
 from torch_bridge.passes.dump import dumper
 from torch_bridge.passes.epilogues import fuse_epilogues
 from torch_bridge.passes.hoist import hoist
 from torch_bridge.passes.partition import rewritten
 from torch_bridge.passes.precision import multiply_in_bfloat16, quantize_weights
 from torch_bridge.passes.products import prepare_products
+from torch_bridge.passes.remat import finish_blocks, offload_block_inputs, rematerialize
 from torch_bridge.passes.rounding import keep_rounding
+from torch_bridge.passes.scan import scan_layers
 from torch_bridge.passes.shared_heads import share_heads
 from torch_bridge.passes.simplify import simplify
 from torch_bridge.passes.used_rows import keep_used_rows
@@ -33,10 +38,13 @@ class Pass(NamedTuple):
     on_mesh: bool = False
     symbolic: bool = False  # Whether it takes symbolic sizes.
     targeted: bool = False  # Whether `run` takes the target as well.
+    alone: bool = True  # Whether it runs on one device.
+    in_steps: bool = False  # Whether it runs only on the joint graph of a train step.
 
 
 PASSES = {
     "simplify": Pass(simplify, on_mesh=True),
+    "chunked_loss": Pass(chunk_losses, on_mesh=True, targeted=True, in_steps=True),
     "shared_heads": Pass(share_heads),
     "used_rows": Pass(keep_used_rows),
     "attention": Pass(fuse_attention, on_mesh=True, targeted=True),
@@ -48,6 +56,11 @@ PASSES = {
     "hoist": Pass(hoist),
     "epilogues": Pass(fuse_epilogues),
     "rounding": Pass(keep_rounding, on_mesh=True, symbolic=True),
+    "constraints": Pass(constrain_activations, on_mesh=True, targeted=True, alone=False),
+    "remat": Pass(rematerialize, on_mesh=True, in_steps=True),
+    "offload": Pass(offload_block_inputs, on_mesh=True, in_steps=True),
+    "scan": Pass(scan_layers, on_mesh=True, targeted=True, in_steps=True),
+    "block_order": Pass(finish_blocks, on_mesh=True, in_steps=True),
 }
 # Each is called with a name and a graph: "captured" before the first pass, then each pass's.
 observers: list[Callable[[str, fx.Graph], None]] = []
@@ -59,9 +72,12 @@ def require_known(options: Options) -> None:
         raise BridgeError(f"skip_passes names {unknown[0]!r}. The passes are {', '.join(PASSES)}")
 
 
-def chosen(target: Target, options: Options, has_weights: bool = True) -> list[str]:
-    """The names of the passes that run, in order."""
+def chosen(
+    target: Target, options: Options, has_weights: bool = True, step: Collection[str] | None = None
+) -> list[str]:
+    """The names of the passes that run, in order. A train step gives those that it adds."""
     names = {*target.passes, *([options.precision, "hoist"] if options.precision else [])}
+    names = {n for n in names if not PASSES[n].in_steps} if step is None else names | {*step}
     if Kernel.PALLAS in target.kernels:  # Its kernels take products as they were captured.
         names = names - {"products"} | {"epilogues"}
     if not has_weights:
@@ -69,14 +85,15 @@ def chosen(target: Target, options: Options, has_weights: bool = True) -> list[s
     if "int8" in names:
         names.add("products")
     names -= set(options.skip_passes)
-    return [n for n, one in PASSES.items() if n in names and (one.on_mesh or target.mesh is None)]
+    alone = target.mesh is None
+    return [n for n, one in PASSES.items() if n in names and (one.alone if alone else one.on_mesh)]
 
 
 def optimize(
     graph: fx.Graph, target: Target, options: Options, weights: Container[Any] = (),
-    last: Mapping[str, Callable[[fx.Graph], fx.Graph]] | None = None,
+    step: Collection[str] | None = None,
 ) -> fx.Graph:  # fmt: skip
-    """A faster graph with the same outputs. `last` has a driver's own passes.
+    """A faster graph with the same outputs. `step` is as for `chosen`.
 
     `weights` are the sources that seldom change. Work on them alone may be replaced by a
     placeholder whose source is a `Derived`.
@@ -91,18 +108,22 @@ def optimize(
     specs = (node.meta.get("spec") for node in graph.nodes)
     fixed = all(type(n) is int for spec in specs if isinstance(spec, Spec) for n in spec.shape)
     graph = after("captured", pruned(graph))
-    for name in chosen(target, options, bool(weights)):
+    for name in chosen(target, options, bool(weights), step):
         if fixed or PASSES[name].symbolic:
             graph = after(name, _throughout(PASSES[name], graph, weights, target))
-    for name, run in (last or {}).items():
-        graph = after(name, run(graph))
     return graph
 
 
 def before_partition(backward: Backward, target: Target, options: Options) -> Backward:
-    """Both passes with their attention fused. Once cut, they would hand its squares over."""
-    if "attention" in chosen(target, options) and long_attentions(backward.graph, target):
-        return rewritten(backward, lambda graph: fuse_attention(graph, (), target))
+    """Both passes with their attention fused and their batch marked.
+
+    Once cut, they would hand the squares over, and the second would not know its inputs' axes.
+    """
+    names = chosen(target, options)
+    if "attention" in names and long_attentions(backward.graph, target):
+        backward = rewritten(backward, lambda graph: fuse_attention(graph, (), target))
+    if "constraints" in names:
+        constrain_activations(backward.graph, (), target)
     return backward
 
 
@@ -113,7 +134,7 @@ def _throughout(one: Pass, graph: fx.Graph, weights: Container[Any], target: Tar
         is_graph = isinstance(argument, fx.Graph)
         return _throughout(one, pruned(argument), (), target) if is_graph else argument
 
-    for node in graph.nodes:
-        if node.target is branch or node.target is loop:
+    for node in () if one.in_steps else graph.nodes:
+        if node.target in (branch, loop, scan):
             node.args = fx.node.map_aggregate(node.args, inner)
     return one.run(graph, weights, *[target] * one.targeted)

@@ -9,7 +9,16 @@ import torch
 from torch import fx
 
 from torch_bridge.compat import torch_private
-from torch_bridge.ir.graph import describe, extract, has_condition, outputs_of
+from torch_bridge.ir.graph import (
+    constant,
+    describe,
+    extract,
+    has_condition,
+    outputs_of,
+    strided_read,
+    strided_write,
+)
+from torch_bridge.ops.grouped import grouped_mm_transposed
 from torch_bridge.passes.editing import calls, shape
 
 aten = torch.ops.aten
@@ -37,6 +46,8 @@ def _equivalent(node: fx.Node) -> Any:
         node.target, node.args = aten.view.default, (source, list(shape(node)))
     elif calls(node, aten.t.default) and calls(source, aten.t.default):
         return source.args[0]
+    elif calls(node, aten.copy.default) and isinstance(node.args[1], fx.Node):
+        source = node.args[1]
     elif not calls(node, *_COPIES):
         return None
     return source if source.meta["spec"] == node.meta["spec"] else None
@@ -53,14 +64,20 @@ def simplify(graph: fx.Graph, weights: Any = ()) -> fx.Graph:
         if node.op != "call_function":
             continue
         twin = _equivalent(node)
-        if twin is None and not node.meta.get("host") and isinstance(node.target, _SHAREABLE):
+        if twin is None and not node.meta.get("host") and _is_shareable(node.target):
             key = node.target, describe((node.args, node.kwargs), id), node.meta.get("stream")
             twin = seen.setdefault(key, node)
+            if (
+                "repeats" in node.meta
+            ):  # The pass `remat` parts the two again, where XLA cannot see.
+                twin.meta.setdefault("repeats", node.meta["repeats"])
         if twin is not None and twin is not node:
             twins[node] = twin
     conditions = (node for node in graph.nodes if node not in twins and has_condition(node))
     return extract(graph, outputs_of(graph), conditions)
 
 
-# Operators of our own are left alone: a barrier, say, is there to keep equal nodes apart.
-_SHAREABLE = (torch_private.Overload, type(len))
+def _is_shareable(target: Any) -> bool:
+    """Most operators of our own are left alone: a barrier, say, keeps equal nodes apart."""
+    plain = constant, grouped_mm_transposed, strided_read, strided_write
+    return isinstance(target, (torch_private.Overload, type(len))) or target in plain

@@ -11,6 +11,7 @@ from torch_bridge.capture.trace import ModelError, Request, Trace
 from torch_bridge.capture.values import concrete
 from torch_bridge.errors import BridgeError, Untraceable
 from torch_bridge.stages.call import Call, Method, resolve
+from torch_bridge.stages.inputs import note_layouts
 from torch_bridge.state.convert import copy_to_torch
 from torch_bridge.xla import signals
 
@@ -83,4 +84,6 @@ def trace(
             f"the code at {found.guesses[0]} depends on the value of a tensor, and strict=True "
             "forbids specialising to it. Use torch.where or torch.cond there"
         )
+    if core.placement.mesh is not None and shape_env is None:
+        note_layouts(call, found)
     return found

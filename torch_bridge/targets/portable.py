@@ -26,7 +26,10 @@ PORTABLE = Target(
     rounds_products=False,
     summed_products=(),
     lacks={},
-    passes=("simplify", "shared_heads", "used_rows", "attention", "rounding"),
+    passes=(
+        *("simplify", "shared_heads", "used_rows", "attention", "rounding"),
+        *("constraints", "chunked_loss", "remat", "scan", "block_order"),
+    ),
     kernels=(),
     asked_kernels=(),
     long_attention=2048 * 2048,

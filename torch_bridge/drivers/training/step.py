@@ -10,8 +10,8 @@ import torch
 
 from torch_bridge.capture.trace import draw_seed
 from torch_bridge.drivers.training import checkpoint, selection
+from torch_bridge.drivers.training.blocks import blocks
 from torch_bridge.drivers.training.optimizer import Optimizer
-from torch_bridge.drivers.training.remat import blocks
 from torch_bridge.drivers.training.update import Settings
 from torch_bridge.drivers.training.variant import StepVariant
 from torch_bridge.errors import BridgeError
@@ -38,6 +38,7 @@ class TrainStep:
         compute_dtype: "bfloat16" to run `loss_fn` under autocast. Weights keep their dtype.
         seed: For dropout and other random operators. By default it follows `torch.manual_seed`.
         donate: Update the state in place. If False, arrays taken from the wrapper stay valid.
+        offload: Keep the inputs of recomputed blocks in the host's memory between the two passes.
     """
 
     @with_checked_names("train_step")
@@ -52,6 +53,7 @@ class TrainStep:
         compute_dtype: Any = None,
         seed: int | None = None,
         donate: bool = True,
+        offload: bool = False,
     ) -> None:
         if not callable(loss_fn):
             raise BridgeError("train_step takes a function loss_fn(model, *batch) first")
@@ -64,10 +66,11 @@ class TrainStep:
         if seed is not None and not -(2**63) <= int(seed) < 2**64:
             raise BridgeError(f"seed={seed!r} is not an integer from -2**63 to 2**64 - 1")
         require_switch("donate", donate)
+        require_switch("offload", offload)
         self._core, self._loss_fn = core, loss_fn
         self._optimizer = Optimizer(optimizer, core)
         autocast = compute_dtype is not None
-        settings = Settings(accumulate, blocks(core.model, remat), autocast, donate)
+        settings = Settings(accumulate, blocks(core.model, remat), autocast, donate, offload)
         # A copy of torch's generator, so that making a step does not change the data's order.
         generator = torch.Generator().set_state(torch.get_rng_state())
         words = draw_seed(generator if seed is None else generator.manual_seed(int(seed)))

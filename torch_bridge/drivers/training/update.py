@@ -1,7 +1,6 @@
 """One traced loss as a function from the state and a batch to the next state and the results."""
 
 import dataclasses
-import functools
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -12,9 +11,9 @@ from torch_bridge.capture.results import Write
 from torch_bridge.capture.trace import Trace
 from torch_bridge.drivers.training.accumulation.parts import Parts
 from torch_bridge.drivers.training.accumulation.rewriting import Whole
+from torch_bridge.drivers.training.blocks import mark_blocks, require_blocks
 from torch_bridge.drivers.training.loss import loss_position, no_gradient
 from torch_bridge.drivers.training.optimizer import Optimizer
-from torch_bridge.drivers.training.remat import rematerialize
 from torch_bridge.ir.graph import outputs_of
 from torch_bridge.passes.partition import joint_graph
 from torch_bridge.stages import Call
@@ -31,6 +30,7 @@ class Settings:
     blocks: Collection[str]
     autocast: bool
     donate: bool
+    offload: bool
 
 
 class Update:
@@ -63,9 +63,11 @@ class Update:
         self._forward = len(backward.forward)
         self._kept = [result.position for result in trace.results]
         self._kept += range(self._forward - len(totals), self._forward)
-        remat = functools.partial(rematerialize, self._forward, self._loss, settings.blocks)
-        last = {"remat": remat} if settings.blocks else {}
-        self.computation = call.core.compiler.computation(graph, last=last)
+        mark_blocks(graph, settings.blocks)
+        if settings.offload:
+            require_blocks(graph)
+        offloads = settings.offload or any("offloads" in x.meta for x in backward.graph.nodes)
+        self.computation = call.core.compiler.computation(graph, step=["offload"] * offloads)
         read, self._count = self.computation.inputs, settings.accumulate
         self._parts = Parts(call.core, trace, whole, read, split, self._count) if whole else None
         others = [Write(w.source, w.position) for w in trace.writes if w.source not in names]
