@@ -6,15 +6,18 @@ import types
 from pathlib import Path
 
 import jax
+import optax
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Lambda, agree, pair
+from helpers import Lambda, agree, mlp, pair
 
 import torch_bridge
+from torch_bridge import JittableModule
 from torch_bridge.options import Options
 from torch_bridge.passes.pipeline import PASSES
 from torch_bridge.targets import PORTABLE, TARGETS, Kernel, target_of
+from torch_bridge.targets.target import Tuning
 
 
 def device(platform, version=""):
@@ -79,3 +82,23 @@ def test_a_card_before_ampere_gets_no_kernel_that_it_cannot_run():
     old.compute_capability, new.compute_capability = "7.5", "10.0"
     assert target_of(old).kernels == (Kernel.BLOCKED_ATTENTION, Kernel.SPLIT_GROUPS)
     assert target_of(new) is TARGETS["cuda"]
+
+
+def test_a_chip_gets_the_tunings_of_its_kind():
+    def names(kind):
+        return {name for group in TARGETS["tpu"].tunings_for(kind) for name in group}
+
+    assert names("TPU v5p") < names("TPU v5 lite") < names("TPU v6 lite")
+    assert not any("collective_fusion" in name or "vmem" in name for name in names("TPU v5p"))
+
+
+def test_a_step_has_the_tunings_that_its_compiler_takes(monkeypatch, tmp_path):
+    """A dump shows that an option has reached XLA."""
+    known = Tuning({"xla_dump_to": str(tmp_path / "tuned")})
+    tunings = *TARGETS["tpu"].tunings, known
+    monkeypatch.setitem(TARGETS, "cpu", dataclasses.replace(TARGETS["cpu"], tunings=tunings))
+    own = {"compiler_options": {"xla_dump_to": str(tmp_path / "own")}}
+    for folder, jit in (("own", own), ("tuned", None)):
+        step = JittableModule(mlp(), jit).train_step(lambda m, x: m(x).sum(), optax.sgd(0.1))
+        step.compile(torch.ones(4)) if jit else step.lower(torch.ones(4)).compile()
+        assert {path.parent.name for path in tmp_path.glob("*/*train_step*")} == {"own", folder}

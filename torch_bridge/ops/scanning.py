@@ -46,6 +46,11 @@ def row(ctx: Context, stack: Array, rows: Sequence[int], position: Array) -> Arr
     return lax.dynamic_index_in_dim(stack, index, keepdims=False, allow_negative_indices=False)
 
 
+def unstacked(ctx: Context, stack: Array, number: int) -> Array:
+    """`stack[number]`, apart from its readers. Fused, each layer's update would compile anew."""
+    return lax.optimization_barrier(lax.index_in_dim(stack, number, keepdims=False))
+
+
 def pick(ctx: Context, options: Any, which: Sequence[int], position: Array) -> list[Array]:
     """The list `options[which[position]]`.
 
@@ -55,5 +60,5 @@ def pick(ctx: Context, options: Any, which: Sequence[int], position: Array) -> l
     return list(lax.switch(looked_up(which, position), branches))
 
 
-for _operator in (scan, row, pick):
+for _operator in (scan, row, unstacked, pick):
     rule(_operator)(_operator)

@@ -20,8 +20,8 @@ from torch_bridge.ir.graph import (
     pruned,
     pullback,
 )
+from torch_bridge.ops.scanning import unstacked
 from torch_bridge.passes.editing import Editor
-from torch_bridge.passes.masks import kind
 from torch_bridge.passes.partition import forward_nodes, gradient_nodes
 
 
@@ -146,7 +146,9 @@ def finish_blocks(graph: fx.Graph, weights: Any = ()) -> fx.Graph:
     waits, last = graph.find_nodes(op="call_function", target=gate), output_node(graph)
     # Those of scanned layers are rows of a stack, which is there already.
     results = [
-        node for node in last.all_input_nodes if len(node.users) == 1 and kind(node) != "select"
+        node
+        for node in last.all_input_nodes
+        if len(node.users) == 1 and node.target is not unstacked
     ]
     for earlier, wait in itertools.pairwise(sorted(waits)):
         done = [node for node in results if earlier < node < wait]

@@ -6,18 +6,16 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import fx
 
 from torch_bridge.ir.graph import Spec, add_node, has_condition, pruned, reordered
-from torch_bridge.ops.scanning import pick, row
+from torch_bridge.ops.scanning import pick, row, unstacked
 from torch_bridge.passes.bodies import Body, Later
 from torch_bridge.passes.editing import Editor
 from torch_bridge.passes.repeats import FEWEST_ROUNDS, Rounds, Wire, find_repeats, inputs_in
 from torch_bridge.passes.residuals import hand_over_kernel_results, remake_cheap_values
 from torch_bridge.targets import Target
 
-aten = torch.ops.aten
 Column = tuple[fx.Node, ...]  # One node for each round.
 Stored = dict[fx.Node, tuple[fx.Node, int]]  # The stack and the row that have a node's value.
 
@@ -83,7 +81,7 @@ class _Loop:
         for values, stack in stacks.items():
             for number, node in enumerate(values):
                 if node in inside:
-                    part = edit.add(aten.select.int, node.meta["spec"], stack(), 0, number)
+                    part = edit.add(unstacked, node.meta["spec"], stack(), number)
                     node = self._replace(node, part, inside)
                 stored[node] = stack(), number
         for node in inside:  # The loop has taken their conditions over.

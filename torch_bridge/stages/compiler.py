@@ -22,6 +22,7 @@ from torch_bridge.state.placement import Placement
 from torch_bridge.targets import Target
 from torch_bridge.xla.executable import Executable, Lowered
 from torch_bridge.xla.stats import Stats
+from torch_bridge.xla.tuning import accepted
 
 
 def host_operators(graph: fx.Graph) -> dict[str, list[str]]:
@@ -65,6 +66,12 @@ class Compiler:
             convolution_precision=precision(backend, "conv"),
             recurrent_precision=precision(backend, "rnn"),
         )
+
+    def tuning(self) -> dict[str, Any]:
+        """XLA's options for a train step on these devices. The user's own come after them."""
+        if not (devices := self.placement.devices):
+            return {}
+        return accepted(self.placement.target.tunings_for(devices[0].device_kind), devices[0])
 
     def _admit(self, graph: fx.Graph) -> None:
         """Warn once of each operator that runs on the host, or refuse them all if strict."""

@@ -22,6 +22,7 @@ from torch_bridge.xla.memory import Memory
 from torch_bridge.xla.mode import program_mode
 from torch_bridge.xla.runner import Runner
 from torch_bridge.xla.stats import Stats
+from torch_bridge.xla.tuning import refusal_of
 
 
 class Core:
@@ -78,18 +79,14 @@ def _one_thread() -> Iterator[None]:
 
 
 def _require_known_to_xla(options: dict[str, Any], placement: Placement) -> None:
-    """Only XLA knows its options, and it checks them when it compiles."""
     if not options or placement.is_absent or turns.is_forked:
         return
-    sharding = jax.sharding.SingleDeviceSharding(placement.devices[0])
     with signals.held, program_mode():
-        try:
-            jax.jit(lambda: 0, out_shardings=sharding).lower().compile(options)
-        except (RuntimeError, TypeError, ValueError) as error:
+        if refusal := refusal_of(options, placement.devices[0]):
             raise BridgeError(
-                f"XLA refuses compiler_options={options!r}: {error}. It takes the names of its "
+                f"XLA refuses compiler_options={options!r}: {refusal}. It takes the names of its "
                 "flags, which XLA_FLAGS=--help lists, each with a value of that flag's type"
-            ) from error
+            )
 
 
 def _placement(model: torch.nn.Module, options: Options) -> Placement:

@@ -64,6 +64,8 @@ class Program(Kept):
     in_place: bool = False  # Whether it overwrites large inputs whose old values it also reads.
     donates: bool = True  # If not, the old state stays valid beside the new.
     name: str = "program"
+    # Options for XLA that go with the lowered program, so that a caller's `compile()` has them.
+    tuning: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         # JAX gives each donated buffer to the first free output of its shape. So donated inputs
@@ -108,6 +110,7 @@ class Program(Kept):
             donate_argnums=range(len(self.donated) if self.donates else 0),
             out_shardings=(state, self.whole if target.mesh is None else None, self.whole),
             keep_unused=True,
+            compiler_options=dict(self.tuning),
         )
         platforms = (target.name,) if isinstance(target.mesh, AbstractMesh) else None
         staged = jitted.trace(*self.structs).lower(lowering_platforms=platforms)

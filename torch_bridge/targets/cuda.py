@@ -5,7 +5,7 @@ import dataclasses
 from jax.lax import Precision
 
 from torch_bridge.targets.portable import PORTABLE
-from torch_bridge.targets.target import ON_A_MESH, Fault, Kernel
+from torch_bridge.targets.target import ON_A_MESH, Fault, Kernel, Tuning
 
 CUDA = dataclasses.replace(
     PORTABLE,
@@ -28,6 +28,8 @@ CUDA = dataclasses.replace(
     long_attention=256 * 256,
     pallas="triton",
     faults=(Fault.ROUNDS_TWICE, *ON_A_MESH),
+    # Exchanges between cards, and copies to the host, run beside the products.
+    tunings=(Tuning({"xla_gpu_enable_latency_hiding_scheduler": True}),),
 )
 # torch calls these devices "cuda" too.
 ROCM = dataclasses.replace(

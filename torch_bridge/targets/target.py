@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from jax import lax
 
@@ -56,6 +56,13 @@ class Fault(enum.Enum):
 ON_A_MESH = (Fault.SHARES_PADDING, Fault.SPLIT_WINDOWS, Fault.LONE_STRIDE, Fault.SLICED_PADDING)
 
 
+class Tuning(NamedTuple):
+    """XLA's options that make a train step faster together, on these kinds of chip or on all."""
+
+    options: Mapping[str, Any]
+    kinds: tuple[str, ...] = ()  # As `jax.Device.device_kind` has them.
+
+
 @dataclasses.dataclass(frozen=True)
 class Target:
     """What a graph is lowered for: a platform, and with `under`, a wrapper's settings."""
@@ -87,6 +94,7 @@ class Target:
     in_place_options: Mapping[str, Any] = dataclasses.field(hash=False)
     faults: tuple[Fault, ...]
     averted: tuple[Fault, ...]  # More faults, which `xla_options` keep away.
+    tunings: tuple[Tuning, ...] = dataclasses.field(default=(), hash=False)
     keeps_barriers: bool = True  # Whether an optimization barrier is still there when XLA fuses.
     matmul_precision: str = "highest"
     convolution_precision: str = "highest"
@@ -94,6 +102,10 @@ class Target:
     checks: bool = True
     mesh: Any = None
     batch_axes: tuple[Any, ...] = ()  # The axes of the mesh that split a batch.
+
+    def tunings_for(self, kind: str) -> list[Mapping[str, Any]]:
+        """The groups of options that suit a kind of chip."""
+        return [options for options, kinds in self.tunings if not kinds or kind in kinds]
 
     def within_xla(self) -> "Target":
         """The target without the default kernels that XLA only calls."""

@@ -40,6 +40,7 @@ class StepVariant(Variant):
             update, computation.target, call.structs(specs) | {OPTIMIZER: optimizer.structs},
             placement.whole, computation.random, [*donations, Donation(OPTIMIZER, -1, True)],
             in_place=True, donates=settings.donate, name="train_step",
+            tuning=call.core.compiler.tuning(),
         )  # fmt: skip
         self._has_run = False
 
