@@ -164,7 +164,7 @@ def test_the_backend_refuses(options, message):
         ({"train": "no"}, "neither True nor False"),
         ({"train": True, "remat": 2}, "classes or name patterns"),
         ({"dtype": "int8"}, "bfloat16"),
-        ({"sharding": "model"}, "'data', 'fsdp'"),
+        ({"sharding": "model"}, "'data', 'fsdp', 'auto'"),
     ],
     ids=str,
 )

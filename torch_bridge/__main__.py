@@ -41,8 +41,14 @@ def _parser() -> argparse.ArgumentParser:
     plan.add_argument("--batch", type=int, help="examples on all chips together (one for each)")
     plan.add_argument("--train", action="store_true", help="a train step with AdamW, not a call")
     plan.add_argument("--remat", action="store_true", help="recompute each layer's activations")
+    plan.add_argument("--offload", action="store_true", help="train with offload=True")
     plan.add_argument("--dtype", help="of the weights, such as bfloat16 (the model's own)")
-    plan.add_argument("--sharding", choices=("fsdp", "data"), help="on several chips (fsdp)")
+    plan.add_argument(
+        "--sharding", choices=("fsdp", "data", "auto"), help="on several chips (fsdp)"
+    )
+    plan.add_argument(
+        "--model-axis", type=int, metavar="N", help="chips that share each layer, with auto (1)"
+    )
     commands.add_parser("passes", help="list the graph passes, and where each runs by default")
     for command in (demo, check):
         command.add_argument("--device", help='a JAX device, such as "cpu" or "cuda:1"')

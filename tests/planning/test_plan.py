@@ -85,6 +85,52 @@ def test_a_wrapper_brings_its_options_and_frozen_weights_have_no_state(here):
     assert (found.weights, found.optimizer) == (4 * (40 + 27), 2 * 4 * 27 + 4)
 
 
+def test_an_automatic_layout_is_printed_and_counted(here):
+    def block():
+        return nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 8))
+
+    mesh = jax.sharding.AbstractMesh((2, 2), ("data", "model"))
+    fast = tb.JittableModule(nn.Sequential(block(), block()), mesh=mesh, sharding="auto")
+    found = tb.plan(fast, "v5e-4", inputs=torch.ones(4, 8), train=True)
+    assert found.layout["*.1.weight"] == "P('model', 'data'), by the graph"
+    assert "  *.3.weight  P('data', 'model'), by the graph\n" in str(found)
+    assert "4 chips as data=2 x model=2" in found.description and "host" not in str(found)
+    assert found.weights == 2 * 4 * (2 * 8 * 32 // 4 + (32 + 3 * 8) // 2)
+    assert found.optimizer == 2 * found.weights + 4
+    assert "for each chip: 2.00 GiB" in str(dataclasses.replace(found, host_scratch=2 * GIB))
+
+
+@pytest.mark.slow
+def test_the_command_takes_a_model_axis(here, folder, capsys):
+    assert main(["plan", str(folder), "--target", "v5e-8", "--model-axis", "2"]) == 0
+    lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    assert "target: v5e-8 (8 chips as data=4 x model=2, sharding='auto')" in lines
+    assert "model.layers.0.mlp.up_proj.weight P('model', 'data'), by the model's plan" in lines
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"model_axis": 3}, "does not divide"),
+        ({"model_axis": 0}, "positive"),
+        ({"model_axis": 2, "sharding": "fsdp"}, "Set sharding to 'auto'"),
+        ({"offload": True}, "needs train"),
+    ],
+)
+def test_a_mesh_or_an_offload_that_cannot_be(options, words):
+    with pytest.raises(tb.BridgeError, match=words):
+        tb.plan(mlp(), "v5e-4", inputs=torch.ones(4, 4), **options)
+
+
+def test_offload_reaches_the_step(here, monkeypatch):
+    def train_step(self, *args, **options):
+        raise tb.BridgeError(f"offload={options.get('offload')}")
+
+    monkeypatch.setattr(tb.JittableModule, "train_step", train_step)
+    with pytest.raises(tb.BridgeError, match="offload=True"):
+        tb.plan(mlp(), "v5e", inputs=torch.ones(4, 4), train=True, offload=True)
+
+
 def huge():
     return nn.Linear(2**16, 2**17, bias=False)
 

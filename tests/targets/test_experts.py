@@ -91,6 +91,57 @@ def test_any_routing_on_a_mesh_of_tpus():
     _check("tpu", torch.float32, mesh=jax.make_mesh((2, 4), ("data", "more")))
 
 
+def _by_expert(shape, axes=("data", "model")):
+    return {"mesh": jax.make_mesh(shape, axes), "sharding": "auto"}
+
+
+@pytest.mark.slow
+def test_any_routing_with_experts_on_their_own_devices():
+    _check("cpu", torch.float32, **_by_expert((3, 2)))  # The rows do not divide.
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("shape", "axes"),
+    [
+        ((2, 2), ("data", "model")),
+        ((4,), ("model",)),
+        ((1, 2), ("data", "model")),
+        ((2, 2, 2), ("data", "model", "more")),
+        ((1, 8), ("data", "model")),  # More devices than experts.
+    ],
+)
+@pytest.mark.parametrize("name", ["cpu", *ACCELERATORS])
+def test_every_way_with_experts_on_their_own_devices(name, shape, axes, dtype):
+    _check(name, dtype, **_by_expert(shape, axes))
+
+
+@pytest.mark.parametrize("name", ["cpu", pytest.param("cuda", marks=pytest.mark.sweep)])
+def test_a_step_never_holds_all_experts_on_one_device(name):
+    weights = {name: nn.Parameter(torch.zeros(6, 72, 40)) for name in ("up", "down")}
+    model = Lambda(lambda m, x, ends: _two_layers(x, m.up, m.down, ends), **weights)
+    with running_as(name):
+        fast = JittableModule(model, **_by_expert((2, 2)))
+    step = fast.train_step(lambda m, *batch: m(*batch).square().sum(), optax.sgd(0.1))
+    text = step.compile(torch.ones(ROWS, 40), torch.arange(6, dtype=torch.int32)).as_text()
+    assert set(re.findall(r"f32\[(\d+),(?:72|36),(?:40|20)\]", text)) - {"1"} == {"3"}
+    exchanged = re.findall(r"= f32\[([\d,]+),(?:72|40)\]\S* all-gather", text)
+    assert exchanged and f"{ROWS}" not in exchanged and "all-to-all" in text
+
+
+def test_a_tpu_multiplies_its_own_experts():
+    weights = {name: nn.Parameter(torch.zeros(6, 16, 8)) for name in ("up", "down")}
+    model = Lambda(lambda m, x, ends: _two_layers(x, m.up, m.down, ends), **weights)
+    mesh = jax.sharding.AbstractMesh((4, 2), ("data", "model"))
+    step = JittableModule(model, mesh=mesh, sharding="auto").train_step(
+        lambda m, *batch: m(*batch).sum(), optax.sgd(0.1)
+    )
+    text = step.lower(torch.ones(96, 8), torch.arange(6, dtype=torch.int32)).as_text()
+    products = re.findall(r"chlo\.ragged_dot.*", text)
+    assert len(products) == 5 and all("<24x" in line and "<3x16x8x" in line for line in products)
+
+
 @pytest.mark.parametrize(("dtype", "precision"), [("bfloat16", "DEFAULT"), ("float32", "HIGHEST")])
 def test_a_tpu_trains_with_its_own_operator(dtype, precision):
     weights = {name: nn.Parameter(torch.zeros(4, 16, 8)) for name in ("up", "down")}

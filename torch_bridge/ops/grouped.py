@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -153,6 +154,82 @@ class _Split:
         return self._map(self.way.outer, ends, left, right, splits_result=False)
 
 
+@dataclasses.dataclass(frozen=True)
+class _Experts:
+    """Another way on each device of a mesh, with only the matrices that `axis` gives it.
+
+    Rows are sorted by group, so a block of them would keep few devices busy. The other axes deal
+    them out in turn instead, which gives each device an equal part of each of its groups.
+    """
+
+    way: Any
+    mesh: Any
+    axis: Any
+
+    @property
+    def _others(self) -> tuple[Any, ...]:
+        return tuple(axis for axis in self.mesh.axis_names if axis != self.axis)
+
+    @property
+    def _hands(self) -> int:
+        return self.mesh.size // self.mesh.shape[self.axis]
+
+    def _own_groups(self, ends: Array) -> tuple[Array, Array]:
+        """Among this device's rows, where its groups start, and their ends from there."""
+        hand = lax.axis_index(self._others) if self._hands > 1 else np.int32(0)
+        bounds = lax.div(jnp.pad(ends, (1, 0)) + (self._hands - 1 - hand), np.int32(self._hands))
+        count = len(ends) // self.mesh.shape[self.axis]
+        own = lax.dynamic_slice_in_dim(bounds, lax.axis_index(self.axis) * count, count + 1)
+        return own[0], own[1:] - own[0]
+
+    def _exchange(self, x: Array) -> Array:
+        return lax.all_to_all(x, self._others, 0, 0) if self._hands > 1 else x
+
+    def _deal(self, block: Array, start: Array) -> Array:
+        """From each device's block, the rows of this one's hand, those of its own groups first."""
+        width = block.shape[1]
+        hand = self._exchange(block.reshape(-1, self._hands, width).swapaxes(0, 1))
+        return _rotated(lax.all_gather(hand, self.axis, axis=1).reshape(-1, width), start)
+
+    def _collect(self, x: Array, start: Array) -> Array:
+        """The reverse. Each row is zero on all devices but one, so the sum rounds nothing."""
+        width = x.shape[1]
+        x = _rotated(x, len(x) - start).reshape(self._hands, self.mesh.shape[self.axis], -1, width)
+        hand = lax.psum_scatter(x, self.axis, scatter_dimension=1)
+        return self._exchange(hand).swapaxes(0, 1).reshape(-1, width)
+
+    def _map(self, function: Any, ends: Array, *arrays: Array, rank: int) -> Array:
+        """Matrices are split by their groups, and rows in blocks over all devices."""
+        specs = {2: PartitionSpec((*self._others, self.axis)), 3: PartitionSpec(self.axis)}
+        lacking = -len(arrays[0]) % (self.mesh.size * self._hands)
+        padded = [jnp.pad(x, ((0, lacking), (0, 0))) if x.ndim == 2 else x for x in arrays]
+        return jax.shard_map(
+            lambda ends, *arrays: function(*self._own_groups(ends), *arrays),
+            mesh=self.mesh,
+            in_specs=(PartitionSpec(), *(specs[x.ndim] for x in arrays)),
+            out_specs=specs[rank],
+            check_vma=False,
+        )(ends, *padded)
+
+    def apply(self, transposed: bool, x: Array, matrices: Array, ends: Array) -> Array:
+        def own(start: Array, ends: Array, x: Array, matrices: Array) -> Array:
+            product = self.way.apply(transposed, self._deal(x, start), matrices, ends)
+            return self._collect(product, start)
+
+        return self._map(own, ends, x, matrices, rank=2)[: len(x)]
+
+    def outer(self, left: Array, right: Array, ends: Array) -> Array:
+        def own(start: Array, ends: Array, left: Array, right: Array) -> Array:
+            sums = self.way.outer(self._deal(left, start), self._deal(right, start), ends)
+            return lax.psum(widen(sums), self._others).astype(sums.dtype)
+
+        return self._map(own, ends, left, right, rank=3)
+
+
+def _rotated(x: Array, first: Array) -> Array:
+    return lax.dynamic_slice_in_dim(jnp.concatenate([x, x]), first, len(x))
+
+
 # Neither a loop of unknown length nor a kernel has an automatic derivative.
 _apply = jax.custom_vjp(lambda way, *inputs: way.apply(*inputs), nondiff_argnums=(0, 1))
 _outer = jax.custom_vjp(lambda way, *inputs: way.outer(*inputs), nondiff_argnums=(0,))
@@ -173,13 +250,15 @@ _apply.defvjp(lambda *inputs: (_apply(*inputs), inputs[2:]), _apply_backward)
 _outer.defvjp(lambda *inputs: (_outer(*inputs), inputs[1:]), _outer_backward)
 
 
-def _way(ctx: Context, rows: Any, dtype: np.dtype) -> Any:
+def _way(ctx: Context, rows: Any, groups: Any, dtype: np.dtype) -> Any:
     """What computes the products over so many rows."""
     target, mesh, precision = ctx.target, ctx.target.mesh, ctx.precision_for(dtype)
     # Where a pattern has split the weights, XLA does best to leave them so.
     splits = ctx.has(Kernel.SPLIT_GROUPS) and mesh is not None and rows % mesh.size == 0
-    splits = splits and set(target.batch_axes) == set(mesh.axis_names)
-    alone = splits or (mesh is None and jax.sharding.get_abstract_mesh().empty)
+    if splits and target.expert_axis is None:
+        splits = math.prod(mesh.shape[axis] for axis in target.batch_axes) == mesh.size
+    by_expert = target.expert_axis is not None and groups % mesh.shape[target.expert_axis] == 0
+    alone = by_expert or splits or (mesh is None and jax.sharding.get_abstract_mesh().empty)
     way: Any = _Tiles(precision)
     if not isinstance(rows, int) or (ctx.has(Kernel.RAGGED_DOT) and dtype.itemsize <= 4):
         way = _Ragged(precision)
@@ -187,6 +266,8 @@ def _way(ctx: Context, rows: Any, dtype: np.dtype) -> Any:
         from torch_bridge.kernels.grouped import InTriton  # Pallas is slow to import.
 
         way = InTriton(Backend(target.pallas, target.interprets_pallas, precision))
+    if by_expert:
+        return _Experts(way, mesh, target.expert_axis)
     return _Split(way, mesh) if splits else way
 
 
@@ -204,7 +285,7 @@ def _product(
     ends, rows = ends.astype(np.int32), left.shape[0 if right.ndim == 3 else 1]
     message = "grouped_mm: offsets must rise and stay in range"
     ctx.check((_sizes(ends) >= 0) & (ends <= rows), message)
-    way = _way(ctx, rows, left.dtype)
+    way = _way(ctx, rows, ends.shape[0], left.dtype)
     if not isinstance(way, _Tiles):  # The program runs on after a failed check.
         ends = lax.cummax(jnp.clip(ends, 0, cast(rows, np.int32)))
     if right.ndim == 2:

@@ -41,6 +41,7 @@ class Account:
     results: int = 0  # Without those that take an argument's place.
     estimate: Estimate = Estimate(None, collections.Counter())  # noqa: RUF009
     refusal: str | None = None
+    host_scratch: int = 0
 
 
 def account_of(
@@ -62,6 +63,7 @@ def account_of(
         memory.argument_size_in_bytes,
         memory.output_size_in_bytes - memory.alias_size_in_bytes,
         read_estimate(compiled.as_text() or "", chip.hertz),
+        host_scratch=memory.host_temp_size_in_bytes,
     )
 
 

@@ -22,8 +22,10 @@ from torch_bridge.module import JittableModule
 from torch_bridge.planning import workload
 from torch_bridge.planning.account import account_of
 from torch_bridge.planning.devices import absent_devices
+from torch_bridge.planning.layout import layout_of
 from torch_bridge.planning.report import Plan
 from torch_bridge.planning.request import Request
+from torch_bridge.state.automatic import AutoPlacement
 
 
 def measure(request: Request, devices: Sequence[Any]) -> Plan:
@@ -32,15 +34,18 @@ def measure(request: Request, devices: Sequence[Any]) -> Plan:
     subject, chip = workload.subject_of(request, notes), request.machine.chip
     options = dict(request.options)
     sharding = options.pop("sharding", None) or "fsdp"
+    axes = request.mesh or {"data": len(devices)}
     if len(devices) == 1:
         options["device"] = devices[0]
     else:
-        options |= {"mesh": jax.sharding.Mesh(np.array(devices), ("data",)), "sharding": sharding}
+        mesh = jax.sharding.Mesh(np.reshape(devices, list(axes.values())), tuple(axes))
+        options |= {"mesh": mesh, "sharding": sharding}
     fast = JittableModule(subject.model, **options)
-    weights, trained = _shards(fast)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", BridgeWarning)
-        lowered, optimizer = _lower(fast, subject, request, trained)
+        lowered, adamw = _lower(fast, subject, request)
+    weights, trained = _shards(fast)  # Only now is an automatic layout settled.
+    optimizer = _bytes(jax.eval_shape(adamw.init, trained)) if request.train else 0
     notes += [str(warning.message) for warning in caught if warning.category is BridgeWarning]
     account = account_of(
         lowered, chip, fast._core.compiler.target().xla_options, weights + optimizer
@@ -48,7 +53,12 @@ def measure(request: Request, devices: Sequence[Any]) -> Plan:
     if options.get("precision") and not account.refusal:  # Narrow forms take the weights' place.
         weights = min(weights, account.arguments - optimizer)
     program = "a train step with AdamW" + " and remat" * bool(request.remat)
-    chips = f"{len(devices)} chips, sharding={sharding!r}" if len(devices) > 1 else "one chip"
+    program += " and offload" * request.offload
+    shape = " as " + " x ".join(f"{axis}={size}" for axis, size in axes.items())
+    shape *= list(axes) != ["data"]
+    chips = (
+        f"{len(devices)} chips{shape}, sharding={sharding!r}" if len(devices) > 1 else "one chip"
+    )
     dtypes = dict.fromkeys(str(p.dtype).removeprefix("torch.") for p in subject.model.parameters())
     description = (
         f"{subject}\nprogram: {program if request.train else 'a call without gradients'}"
@@ -56,9 +66,11 @@ def measure(request: Request, devices: Sequence[Any]) -> Plan:
     )
     io = max(account.arguments - weights - optimizer, 0) + account.results
     seconds, left_out = account.estimate
+    placement = fast._core.placement
+    layout = layout_of(subject.model, placement) if isinstance(placement, AutoPlacement) else {}
     found = Plan(
         description, chip.memory, weights, optimizer, io, account.scratch, seconds, dict(left_out),
-        account.refusal, notes,
+        account.refusal, notes, account.host_scratch, layout,
     )  # fmt: skip
     if found.fits and found.left < chip.memory * (1 - chip.share):
         notes.append(
@@ -88,19 +100,20 @@ def _bytes(tree: Any) -> int:
 
 
 def _lower(
-    fast: JittableModule, subject: Subject, request: Request, trained: Any
-) -> tuple[jax.stages.Lowered, int]:
-    """The program, and the bytes of one chip's part of the optimizer's state."""
+    fast: JittableModule, subject: Subject, request: Request
+) -> tuple[jax.stages.Lowered, Any]:
+    """The program, and its optimizer if it has one."""
     if not request.train:
         with torch.no_grad():
-            return fast.lower(*subject.args, **subject.kwargs), 0
+            return fast.lower(*subject.args, **subject.kwargs), None
     try:
         import optax
     except ImportError:
         raise missing_extra("planning a train step", "optax", "train") from None
     adamw = optax.adamw(1e-4)
-    step = fast.train_step(workload.loss, adamw, remat=request.remat)
-    return step.lower(*subject.args, **subject.kwargs), _bytes(jax.eval_shape(adamw.init, trained))
+    more: dict[str, Any] = {"offload": True} if request.offload else {}
+    step = fast.train_step(workload.loss, adamw, remat=request.remat, **more)
+    return step.lower(*subject.args, **subject.kwargs), adamw
 
 
 def main() -> None:

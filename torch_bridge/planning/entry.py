@@ -1,6 +1,7 @@
 """`plan` in the caller's process: it checks, fetches the configuration, and asks a child."""
 
 import json
+import math
 import os
 import subprocess
 import sys
@@ -13,7 +14,7 @@ from torch_bridge.diagnosis.pretrained import fetch_settings
 from torch_bridge.diagnosis.subject import described_inputs, is_factory
 from torch_bridge.errors import BridgeError
 from torch_bridge.options import require_switch, with_checked_names
-from torch_bridge.planning.chips import find_machine
+from torch_bridge.planning.chips import Machine, find_machine
 from torch_bridge.planning.compilers import COMPILERS, environment, without_network
 from torch_bridge.planning.report import Plan
 from torch_bridge.planning.request import Request
@@ -34,6 +35,8 @@ def plan(
     remat: Any = False,
     dtype: torch.dtype | str | None = None,
     sharding: Any = None,
+    model_axis: int | None = None,
+    offload: bool = False,
 ) -> Plan:
     """Will it fit? One chip's memory and the estimated time, with no device and no weights.
 
@@ -50,19 +53,26 @@ def plan(
         remat: With `train`, as for `train_step`.
         dtype: That of the weights. By default the model's own.
         sharding: On several chips, as for `JittableModule`. By default "fsdp", over an axis "data".
+        model_axis: The size of a second axis, "model". With it, `sharding` is "auto" by default.
+        offload: With `train`, as for `train_step`.
     """
     machine = find_machine(target)
-    for name, number in {"tokens": tokens, "batch": batch}.items():
+    for name, number in {"tokens": tokens, "batch": batch, "model_axis": model_axis}.items():
         if number is not None and (type(number) is not int or number < 1):
             raise BridgeError(f"{name}={number!r} is not a positive integer")
     require_switch("train", train)
+    require_switch("offload", offload)
+    if offload and not train:
+        raise BridgeError("offload is an option of a train step, so it needs train too")
     choices = remat if isinstance(remat, (list, tuple, set)) else [remat or False]
     if not all(isinstance(choice, (bool, str, type)) for choice in choices):
         raise BridgeError(f"remat={remat!r} is not True, or the blocks' classes or name patterns")
     if remat and not train:
         raise BridgeError("remat saves the activations of a train step, so it needs train too")
-    if not isinstance(sharding, Mapping) and sharding not in (None, "fsdp", "data"):
-        raise BridgeError(f"sharding={sharding!r} is not 'data', 'fsdp', or a mapping of patterns")
+    if not isinstance(sharding, Mapping) and sharding not in (None, "fsdp", "data", "auto"):
+        raise BridgeError(
+            f"sharding={sharding!r} is not 'data', 'fsdp', 'auto', or a mapping of patterns"
+        )
     dtype_name = str(dtype).removeprefix("torch.")
     if dtype is not None and dtype_name not in _DTYPES:
         raise BridgeError(f"dtype={dtype!r} is not one of {_DTYPES}")
@@ -70,11 +80,31 @@ def plan(
     name, source, options = _source(model)
     if sharding is not None:
         options["sharding"] = sharding
+    mesh = options.pop("mesh", None)
+    if model_axis is not None:
+        options["sharding"] = options.get("sharding") or "auto"
+        mesh = _with_model_axis(machine, model_axis, options["sharding"])
+    elif mesh is not None and math.prod(mesh.values()) != machine.chips:
+        mesh = None
     request = Request(
         name, source, machine, given, tokens, batch, bool(train), remat,
-        getattr(torch, dtype_name, None), options,
+        getattr(torch, dtype_name, None), options, mesh, bool(offload),
     )  # fmt: skip
     return _ask_child(request)
+
+
+def _with_model_axis(machine: Machine, size: int, sharding: Any) -> dict[str, int]:
+    if machine.chips % size:
+        raise BridgeError(
+            f"model_axis={size} does not divide the number of chips of {machine.name}, which is "
+            f"{machine.chips}. Choose a size that does, or a larger target"
+        )
+    if size > 1 and sharding in ("fsdp", "data"):
+        raise BridgeError(
+            f"sharding={sharding!r} treats all axes alike, so model_axis would change nothing. "
+            "Set sharding to 'auto'"
+        )
+    return {"data": machine.chips // size, "model": size}
 
 
 def command(name: str, inputs: Sequence[str], **options: Any) -> bool:
@@ -117,6 +147,8 @@ def _source(model: Any) -> tuple[str, Any, dict[str, Any]]:
     wrappers = sys.modules.get("torch_bridge.module")  # Importing that would load JAX.
     if wrappers is not None and isinstance(model, wrappers.JittableModule):
         options = {name: getattr(model._core.options, name) for name in _KEPT_OPTIONS}
+        if (mesh := model._core.options.mesh) is not None:
+            options["mesh"] = dict(mesh.shape)
         model = model._model
     return getattr(model, "name_or_path", None) or "a module", model, options
 

@@ -19,6 +19,9 @@ class Plan:
     left_out: dict[str, int]  # What that estimate lacks.
     refusal: str | None  # The compiler's words. With them, the sizes are lower bounds.
     notes: list[str]
+    host_scratch: int = 0  # In the host's memory, for this chip.
+    # What sharding="auto" chose, by a pattern of names.
+    layout: dict[str, str] = dataclasses.field(default_factory=dict)
 
     @property
     def left(self) -> int:
@@ -47,8 +50,15 @@ class Plan:
             verdict = f"DOES NOT FIT, by {bound}{-self.left / GIB:.2f} GiB"
         else:
             verdict = "DOES NOT FIT"
-        lines = [self.description, f"on one chip, of {self.memory / GIB:.2f} GiB:"]
+        lines = [self.description, *["layout:"] * bool(self.layout)]
+        width = max(map(len, self.layout), default=0)
+        lines += [f"  {pattern:{width}}  {choice}" for pattern, choice in self.layout.items()]
+        lines.append(f"on one chip, of {self.memory / GIB:.2f} GiB:")
         lines += [f"  {name:20}{size / GIB:9.2f} GiB" for name, size in rows.items()]
+        if self.host_scratch:
+            lines.append(
+                f"on the host, for each chip: {self.host_scratch / GIB:.2f} GiB of scratch"
+            )
         lines += [
             verdict,
             f"the compiler refused: {self.refusal}" if self.refusal else self._time(),

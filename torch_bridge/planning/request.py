@@ -27,6 +27,8 @@ class Request:
     remat: Any = False
     dtype: torch.dtype | None = None
     options: dict[str, Any] = dataclasses.field(default_factory=dict)  # For the wrapper.
+    mesh: dict[str, int] | None = None  # The size of each axis. By default all chips are "data".
+    offload: bool = False
 
     def packed(self) -> bytes:
         """For `pickle.loads` in the child, through a pipe."""

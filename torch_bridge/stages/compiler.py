@@ -65,6 +65,7 @@ class Compiler:
             ),
             convolution_precision=precision(backend, "conv"),
             recurrent_precision=precision(backend, "rnn"),
+            expert_axis=place.expert_axis,
         )
 
     def tuning(self) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from torch_bridge.errors import BridgeError, BridgeWarning
 from torch_bridge.options import Options
 from torch_bridge.stages.compiler import Compiler
 from torch_bridge.stages.scan import Scanner
+from torch_bridge.state.automatic import AutoPlacement
 from torch_bridge.state.convert import home_of
 from torch_bridge.state.mesh import MeshPlacement
 from torch_bridge.state.placement import Placement, device_of
@@ -90,6 +91,8 @@ def _require_known_to_xla(options: dict[str, Any], placement: Placement) -> None
 
 
 def _placement(model: torch.nn.Module, options: Options) -> Placement:
+    if isinstance(options.sharding, str) and options.sharding == "auto":
+        return AutoPlacement(options.mesh, model)
     if options.mesh is not None:
         return MeshPlacement(options.mesh, options.sharding, model)
     jit = options.extra_jit_args

@@ -11,7 +11,8 @@ from torch_bridge.capture.trace import ModelError, Request, Trace
 from torch_bridge.capture.values import concrete
 from torch_bridge.errors import BridgeError, Untraceable
 from torch_bridge.stages.call import Call, Method, resolve
-from torch_bridge.stages.inputs import note_layouts
+from torch_bridge.stages.layout.inputs import note_layouts
+from torch_bridge.stages.layout.settling import settle
 from torch_bridge.state.convert import copy_to_torch
 from torch_bridge.xla import signals
 
@@ -77,6 +78,7 @@ def trace(
         if recovers:
             raise
         raise failure.located() from failure.__cause__
+    settle(call, found)
     if signals.have_run():  # A handler may have changed the model since the key was made.
         core.scanner.confirm(call.scan)
     if found.guesses and core.options.strict:

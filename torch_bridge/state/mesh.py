@@ -50,10 +50,14 @@ class MeshPlacement(Placement):
             self._match(sharding, model)
         elif sharding is not None and sharding not in ("data", "fsdp"):
             raise BridgeError(
-                f"sharding={sharding!r} is not 'data', 'fsdp', or a mapping from name patterns to "
-                "PartitionSpecs"
+                f"sharding={sharding!r} is not 'data', 'fsdp', 'auto', or a mapping from name "
+                "patterns to PartitionSpecs"
             )
-        self.batch_shards = self._size(self.batch_axes)
+
+    @property
+    def batch_shards(self) -> int:
+        """The number of parts of a batch."""
+        return self._size(self.batch_axes)
 
     def _size(self, axes: tuple[Any, ...]) -> int:
         return math.prod(self.mesh.shape[axis] for axis in axes)
@@ -91,7 +95,7 @@ class MeshPlacement(Placement):
     def state_sharding(self, name: str | None, shape: tuple[int, ...]) -> Sharding:
         """The layout of a parameter or a buffer, or of a tensor that has no such name."""
         if name is not None and self._splits_all:
-            return NamedSharding(self.mesh, self._split_longest_axis(shape))
+            return NamedSharding(self.mesh, self._split_longest_axis(shape, self.mesh.axis_names))
         spec = self._specs.get(name or "", PartitionSpec())
         if len(spec) > len(shape):
             raise BridgeError(f"{name} has the shape {list(shape)}, with too few axes for {spec}")
@@ -104,9 +108,9 @@ class MeshPlacement(Placement):
                 )
         return NamedSharding(self.mesh, spec)
 
-    def _split_longest_axis(self, shape: tuple[int, ...]) -> PartitionSpec:
-        for first in range(len(self.mesh.axis_names)):
-            axes = self.mesh.axis_names[first:]
+    def _split_longest_axis(self, shape: tuple[int, ...], over: tuple[Any, ...]) -> PartitionSpec:
+        for first in range(len(over)):
+            axes = over[first:]
             even = [size for size in shape if size and size % self._size(axes) == 0]
             if even:
                 return PartitionSpec(*[None] * shape.index(max(even)), axes)
@@ -127,6 +131,12 @@ class MeshPlacement(Placement):
     def copy(self, array: jax.Array, sharding: Sharding) -> jax.Array:
         """`own` for an array of JAX's."""
         return jnp.copy(self.lend(array, sharding))
+
+    def move(self, array: jax.Array, sharding: Sharding) -> jax.Array:
+        """An array of this mesh in another layout. `device_put` would go through the host."""
+        if array.is_deleted() or array.sharding == sharding:
+            return array
+        return jax.jit(jnp.copy, out_shardings=sharding)(array).block_until_ready()
 
     def lend(self, value: Any, sharding: Sharding) -> Any:
         """An argument in a form that a program takes. It is valid until the call returns."""

@@ -25,6 +25,7 @@ class Placement:
 
     mesh: Any = None
     batch_axes: tuple[Any, ...] = ()  # The axes of the mesh that split a batch.
+    expert_axis: Any = None  # The one that splits stacks of experts.
     devices: Sequence[Any] = ()  # Those of this process.
 
     def __init__(self, device: Any) -> None:
@@ -79,6 +80,10 @@ class Placement:
     def copy(self, array: jax.Array, sharding: Sharding) -> jax.Array:
         """`own` without waiting, for an array that stays as it is until a program has run."""
         return jax.device_put(self.lend(array, sharding), sharding, may_alias=False)
+
+    def move(self, array: jax.Array, sharding: Sharding) -> jax.Array:
+        """An array of ours in another layout, of which one device has only one."""
+        return array
 
     def argument(self, value: Any) -> jax.Array:
         """`own`, in the layout of an argument."""

@@ -213,6 +213,17 @@ class Slot:
         self._array = array
         self._changed()
 
+    def move(self) -> None:
+        """Bring the array to where it now belongs. One that was handed out stays as it is."""
+        self._lent = lambda: None
+        if self._array is None:
+            return
+        # Other processes may have no array to move along, unless it is the only value.
+        if self._placement.spans_processes and not self.ahead:
+            self._set(None, ahead=False)
+        else:
+            self.rebind(self._placement.move(self._array, self.sharding))
+
     def advance(self, array: jax.Array) -> None:
         """The value is now this array's. The tensor stays behind until `write_back`."""
         if not self.ahead:

@@ -102,6 +102,7 @@ class Target:
     checks: bool = True
     mesh: Any = None
     batch_axes: tuple[Any, ...] = ()  # The axes of the mesh that split a batch.
+    expert_axis: Any = None  # The one that splits stacks of experts, where their number divides.
 
     def tunings_for(self, kind: str) -> list[Mapping[str, Any]]:
         """The groups of options that suit a kind of chip."""

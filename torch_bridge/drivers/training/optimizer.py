@@ -40,12 +40,12 @@ class Optimizer:
         self._edits = Edits()
 
     def prepare(self, params: Structs) -> None:
-        """Lay the state out for these parameters, without allocating it."""
+        """Lay the state out for these parameters, without allocating it. What exists is moved."""
         if params == self._params:
             return
         shapes = {name: jax.ShapeDtypeStruct(p.shape, p.dtype) for name, p in params.items()}
         leaves, structure = jax.tree.flatten_with_path(jax.eval_shape(self._optax.init, shapes))
-        self._params, self._structure, self._owners, self.structs = params, structure, {}, {}
+        self._params, self._structure, self._owners, self.structs = None, structure, {}, {}
         for path, leaf in leaves:
             keys = [getattr(step, "key", None) for step in reversed(path)]
             owner = next((key for key in keys if key in params), None)
@@ -54,6 +54,10 @@ class Optimizer:
             name = jax.tree_util.keystr(path)
             self._owners[name] = owner
             self.structs[name] = jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
+        for name, struct in self.structs.items():
+            if name in self._arrays and self._arrays[name].shape == struct.shape:
+                self._arrays[name] = self._core.placement.move(self._arrays[name], struct.sharding)
+        self._params = params
 
     def arrays(self, params: Callable[[], dict[str, jax.Array]]) -> dict[str, jax.Array]:
         """The state. What is there stays when parameters are frozen, thawed or added."""

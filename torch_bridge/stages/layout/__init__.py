@@ -1,0 +1,1 @@
+"""What a trace and the mesh tell each other about layouts."""
