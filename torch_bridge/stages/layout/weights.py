@@ -129,7 +129,7 @@ class _Flow:
         while pending:
             source = pending.pop()
             for node in source.users:
-                if not node.meta.get("spec") or name_of(node).startswith("new_"):  # No values flow.
+                if not _takes_values(node):
                     continue
                 if product := self._products.get(node):
                     is_summed = splits[source].axis == len(shape_of(source)) + product.kept
@@ -170,6 +170,12 @@ class _Flow:
                 if name_of(node) == "addmm":
                     found.append(self._choice(node.args[0], product.kept))
         return filter(None, found)
+
+
+def _takes_values(node: fx.Node) -> bool:
+    """False for the output and for guards too, which may have a tensor in any layout."""
+    is_empty = not node.meta.get("spec") or 0 in shape_of(node)
+    return not is_empty and not name_of(node).startswith("new_")
 
 
 def _is_bottleneck(column: _Product, row: _Product) -> bool:
