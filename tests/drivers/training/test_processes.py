@@ -11,7 +11,7 @@ import jax
 import optax
 import pytest
 import torch
-from helpers import Lambda, same
+from helpers import Lambda, agree, mlp, pair, same
 from jax.experimental.multihost_utils import sync_global_devices
 from training_models import class_loss, cnn, eager_losses, images
 
@@ -60,7 +60,19 @@ def work(address, rank, folder):
         noise = JittableModule(noisy, mesh=mesh)(torch.zeros(4))
         assert len(set(noise.tolist())) == 1, "each process has drawn its own number"
     step(*(part[:4] for part in batches[0]))  # A first run, with a spare of the state.
+    settle_a_layout()
     (folder / f"{rank}.json").write_text(json.dumps(losses))
+
+
+def settle_a_layout():
+    torch.manual_seed(0)
+    mesh, x = jax.make_mesh((2, 2), ("data", "model")), torch.randn(4, 4)
+    fast, reference = pair(mlp(), mesh=mesh, sharding="auto")
+    fast.params["0.weight"] *= 2
+    with torch.no_grad():
+        reference[0].weight *= 2
+        agree(fast, reference, x)
+    assert fast.params["0.weight"].sharding.spec == jax.sharding.PartitionSpec("model", "data")
 
 
 @pytest.mark.slow
