@@ -10,7 +10,7 @@ import pytest
 import torch
 from fuzz import judge
 from fuzz.program import Program
-from helpers import Lambda, agree, pair
+from helpers import Lambda, agree, grads, pair, same
 from jax import lax
 from jax.extend.core import jaxpr_as_fun
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
@@ -112,6 +112,15 @@ def test_a_convolution_in_any_layout(seed):
     jaxpr = jax.make_jaxpr(functools.partial(convolve, place=laid_out))(x, kernel)
     got = jax.jit(jaxpr_as_fun(mended(jaxpr, PORTABLE.faults)))(x, kernel)
     assert all(map(np.array_equal, got, convolve(x, kernel, lambda x: x)))
+
+
+@pytest.mark.parametrize("groups", [4, _slow(32)])
+def test_a_grouped_convolution_of_width_one_under_fsdp(groups):
+    model = torch.nn.Sequential(*(torch.nn.Conv1d(32, 32, 1, groups=groups) for _ in range(2)))
+    fast, reference = pair(model, mesh=jax.make_mesh((2,), ("data",)), sharding="fsdp")
+    for result in (module(torch.ones(3, 32, 5).cumsum(1) / 32) for module in (fast, reference)):
+        result.square().mean().backward()
+    same(grads(model), grads(reference))
 
 
 def test_a_running_product_neither_overflows_nor_drifts():

@@ -88,6 +88,18 @@ def test_the_gradient_of_a_grouped_convolution_on_half_a_mesh():
     assert np.allclose(gradient(kernel, split), gradient(kernel, x), rtol=1e-3, atol=1e-2)
 
 
+@shows(Fault.SPLIT_WINDOWS)
+def test_a_grouped_convolution_of_width_one_with_split_channels():
+    mesh = Mesh(np.array(jax.devices()[:4]).reshape(2, 2), ("data", "model"))
+    x, kernel = _random(4, 32, 10), _random(32, 8, 1)
+
+    def convolve(x, kernel):
+        return lax.conv_general_dilated(x, kernel, [1], "VALID", feature_group_count=4)
+
+    split = jax.jit(convolve, out_shardings=NamedSharding(mesh, PartitionSpec(None, "model")))
+    assert np.allclose(split(x, kernel), convolve(x, kernel), atol=1e-3)
+
+
 @shows(Fault.LONE_STRIDE)
 def test_one_element_with_a_stride():
     split = NamedSharding(Mesh(jax.devices()[:4], "data"), PartitionSpec("data"))

@@ -2,6 +2,7 @@
 
 If a convolution is split there, and along its channels too, XLA adds the partial sums of all
 devices, copies included. It does the same for the weight's gradient of a grouped convolution.
+If a grouped one of width 1 is split along its channels, it is wrong or ends the process.
 With gaps between elements, or a stride longer than a part, it may size or fill the parts wrongly.
 """
 
@@ -33,6 +34,8 @@ def _layouts(mesh: Any, equation: Any) -> list[list[Any]]:
         axes = _with_gaps(equation.params)
         return [_whole(equation.invars[0].aval.ndim, axes)] * 2 if axes else []
     left, right, result = equation.params["dimension_numbers"]
+    if equation.params["feature_group_count"] > 1:  # Only the examples may be split.
+        return [_whole(len(left), left[1:]), [None] * len(right), _whole(len(result), result[1:])]
     if equation.params["batch_group_count"] == 1:
         return [_whole(len(axes), axes[2:]) for axes in (left, right, result)]
     # The examples, which are summed over, go to all devices or to none: then there are no copies.
