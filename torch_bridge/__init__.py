@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from torch_bridge.extension.jax_op import jax_op as jax_op
     from torch_bridge.extension.rules import register_rule as register_rule
     from torch_bridge.functional import to_jax as to_jax
+    from torch_bridge.hub import from_pretrained as from_pretrained
     from torch_bridge.interop import extract_jax as extract_jax
     from torch_bridge.module import JittableModule as JittableModule
     from torch_bridge.planning.entry import plan as plan
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "JittableModule": "module",
     "extract_jax": "interop",
+    "from_pretrained": "hub",
     "jax_op": "extension.jax_op",
     "load": "drivers.export.loader",
     "plan": "planning.entry",

@@ -19,6 +19,7 @@ from torch_bridge.drivers.generation.entry import generate
 from torch_bridge.drivers.torchax import Entries, call_among_torchax, is_involved, is_moved
 from torch_bridge.errors import BridgeError
 from torch_bridge.options import Options, with_checked_names
+from torch_bridge.pretrained.attributes import passed_on
 from torch_bridge.stages import Core, Method, resolve
 from torch_bridge.state.store import BUFFERS, PARAMS
 from torch_bridge.xla.stats import Stats
@@ -218,8 +219,8 @@ class JittableModule(nn.Module):
     # State
 
     def load_safetensors(self, path: Any) -> None:
-        """Read weights from safetensors files straight to their devices, shard by shard."""
-        from torch_bridge.state.loading import load_safetensors
+        """Read weights from safetensors files straight to their devices, one at a time."""
+        from torch_bridge.pretrained.loading import load_safetensors
 
         with self._core.locked():
             load_safetensors(self._core.store, path)
@@ -289,6 +290,15 @@ class JittableModule(nn.Module):
         self._model.train(mode)
         return self
 
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Freeze or thaw the original's parameters, wherever their values are."""
+        self._model.requires_grad_(requires_grad)
+        return self
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Reset the original's gradients."""
+        self._model.zero_grad(set_to_none)
+
     # The original's attributes
 
     def __getattr__(self, name: str) -> Any:
@@ -297,10 +307,7 @@ class JittableModule(nn.Module):
             raise AttributeError(name)
         if name in members["_jitted"]:
             return members["_jitted"][name]
-        value = getattr(self._model, name)
-        if callable(value) or isinstance(value, torch.Tensor):  # It may lead to the weights.
-            self.write_back()
-        return value
+        return passed_on(self._core, name, self.write_back)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if "_model" not in vars(self) or name in vars(self):

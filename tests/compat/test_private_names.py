@@ -8,10 +8,17 @@ from pathlib import Path
 import jax
 import pytest
 import torch
+import transformers
 
 import torch_bridge
 from torch_bridge import BridgeError, compat
-from torch_bridge.compat import jax_private, torch_private, torch_symbolic  # noqa: F401
+from torch_bridge.compat import (  # noqa: F401
+    jax_private,
+    safetensors_private,
+    torch_private,
+    torch_symbolic,
+    transformers_private,
+)
 
 PACKAGE = Path(torch_bridge.__file__).parent
 
@@ -22,6 +29,7 @@ def custom(x: torch.Tensor) -> torch.Tensor:
 
 
 EXAMPLES = {
+    "AutoClass": lambda: transformers.AutoModel,
     "CustomOp": lambda: custom,
     "forward_ad": lambda: torch.autograd.forward_ad,
     "Lowered": lambda: jax.jit(lambda: 0).lower(),
@@ -29,6 +37,7 @@ EXAMPLES = {
     "Node": lambda: torch.ones(1, requires_grad=True).sin().grad_fn,
     "Overload": lambda: torch.ops.aten.sin.default,
     "Packet": lambda: torch.ops.aten.sin,
+    "PreTrainedModel": lambda: transformers.PreTrainedModel,
     "Storage": lambda: torch.ones(1).untyped_storage(),
     "Tensor": lambda: torch.ones(1),
 }

@@ -50,6 +50,8 @@ NeedsShape = private("torch._subclasses.fake_tensor:DynamicOutputShapeException"
 NeedsValue = private("torch._subclasses.fake_tensor:DataDependentOutputException")
 Unsupported = private("torch._subclasses.fake_tensor:UnsupportedOperatorException")
 fake_tensor_log = private("torch._subclasses.fake_tensor:log")
+no_torch_function = private("torch._C:_disabled_torch_function_impl")
+wrapper_tensor = private("torch:Tensor._make_wrapper_subclass")
 
 # Autograd
 after_backward = private("torch.autograd:Variable._execution_engine.queue_callback")
@@ -89,6 +91,7 @@ apply_to_tensors = private("torch.nn:Module._apply")
 call_module = private("torch.nn:Module._call_impl")
 pytree = private("torch.utils._pytree")
 buffers_of = member("Module._buffers")
+children_of = member("Module._modules")
 parameters_of = member("Module._parameters")
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 TABLES = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")

@@ -178,11 +178,13 @@ class Store:
     def write_back(self) -> None:
         """Bring the original module up to date."""
         self.take_edits()
-        stale = self.ahead()
-        if any(slot.tensor.is_meta for slot in stale):
+        if any(slot.tensor.is_meta for slot in self.ahead()):
             self._materialize()
-            stale = self.ahead()
-        for slot in stale:
+        self.write_back_in_place()
+
+    def write_back_in_place(self) -> None:
+        """`write_back`, without the meta tensors, for which the host may have no room."""
+        for slot in self.ahead():
             if not slot.tensor.is_meta:
                 slot.write_back()
 

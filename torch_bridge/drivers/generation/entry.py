@@ -33,8 +33,10 @@ def generate(
             f"{type(model).__name__} has no generate method. Wrap a model with a language-model "
             "head, such as one from AutoModelForCausalLM or AutoModelForSeq2SeqLM"
         )
-    if not any(parameter.is_meta for parameter in model.parameters()):
-        with core.locked():  # Code around the forward may read the weights.
+    with core.locked():  # Code around the forward may read the weights.
+        if any(parameter.is_meta for parameter in model.parameters()):
+            core.store.write_back_in_place()
+        else:
             core.store.write_back()
     run = Run(core, forward, _drivers(model), [] if lowers else None)
     if lowers and not run.drivers:

@@ -1,0 +1,1 @@
+"""Weights between safetensors files and their devices, one tensor at a time."""
