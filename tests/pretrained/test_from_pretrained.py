@@ -7,6 +7,7 @@ import peft
 import pytest
 import torch
 import transformers
+from architectures import ARCHITECTURES
 from checkpoints import (
     IDS,
     Causal,
@@ -104,7 +105,7 @@ def test_ordinary_use_gathers_nothing(folder):
     with pytest.warns(FutureWarning):
         fast.gradient_checkpointing_enable()
     fast.train().requires_grad_(False).zero_grad()
-    assert fast.is_gradient_checkpointing and fast.training and "q_proj" in repr(fast)
+    assert fast.is_activation_checkpointing and fast.training and "q_proj" in repr(fast)
     assert (fast.device, fast.dtype) == (reference.device, reference.dtype)
     assert fast.num_parameters() == reference.num_parameters() and is_hollow(fast)
     assert fast.num_parameters(only_trainable=True) == 0
@@ -177,13 +178,26 @@ def test_fine_tuning_gathers_nothing(folder, tmp_path, prepare):
     same(again(IDS).logits, reference(IDS).logits)
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_generation_without_a_prompt_and_with_an_encoder(folder, tmp_path):
     fast, reference = both(Causal, folder)
     same(fast.generate(max_new_tokens=3), reference.generate(max_new_tokens=3))
     fast, reference = both(type(t5()), saved(t5(own_head=True), tmp_path))
     same(fast.generate(IDS, max_new_tokens=3), reference.generate(IDS, max_new_tokens=3))
     assert is_hollow(fast)
+
+
+@pytest.mark.sweep
+def test_generation_that_reads_weights_outside_the_forward(folder, tmp_path):
+    model, _, inputs = ARCHITECTURES["transformers.LlavaForConditionalGeneration"]()
+    prompt = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    for (fast, reference), given in [
+        (both(type(model), saved(model, tmp_path)), inputs),
+        (both(Causal, folder, lambda m: peft.get_peft_model(m, prompt)), {"input_ids": IDS}),
+    ]:
+        given = given | {"max_new_tokens": 3}
+        same(fast.generate(**given), reference.generate(**given))
+        assert is_hollow(fast)
 
 
 @pytest.mark.slow

@@ -13,8 +13,6 @@ from checkpoints import Causal, is_hollow, mixtral, same_folder, saved, sharded,
 
 import torch_bridge as tb
 
-pytestmark = pytest.mark.slow
-
 
 def start(devices, *args):
     tests = Path(__file__).parents[1]
@@ -55,6 +53,7 @@ def measure(folder):
     assert loading - size < size / 3 and saving < size / 3
 
 
+@pytest.mark.sweep
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_the_host_never_has_the_whole_model(tmp_path):
     sizes = {"hidden_size": 512, "intermediate_size": 512, "num_hidden_layers": 12}
@@ -76,6 +75,7 @@ def cooperate(folder, address, rank):
     assert is_hollow(fast) and os.path.exists(f"{folder}/shared/model.safetensors")
 
 
+@pytest.mark.slow
 def test_all_processes_call_and_one_writes(tmp_path):
     source = saved(mixtral(), tmp_path / "source")
     with socket.create_server(("127.0.0.1", 0)) as free:

@@ -6,7 +6,7 @@ import copy
 import pytest
 import torch
 from checkpoints import mixtral, same_model, saved, sharded, t5, tiny, weightless
-from helpers import same_state
+from helpers import same, same_state
 from safetensors.torch import save_file
 from torch import nn
 
@@ -53,6 +53,24 @@ def test_experts_that_are_missing_or_of_another_size(tmp_path):
     other = tiny("mixtral", num_local_experts=2, num_key_value_heads=2)
     with pytest.raises(BridgeError, match="has the shape"):
         loaded(mixtral(), saved(other, tmp_path))
+
+
+def test_code_around_the_forward_gets_the_values(tmp_path, no_grad):
+    class Model(nn.Linear):
+        def generate(self, x, writes=False):
+            if writes:
+                self.bias.zero_()
+            return self(nn.functional.linear(x.to(self.weight.device), self.weight.T))
+
+    model, x = Model(4, 4), torch.randn(4, 4)
+    save_file(model.state_dict(), tmp_path / "model.safetensors")
+    with torch.inference_mode():
+        fast = JittableModule(Model(4, 4, device="meta"), **sharded())
+        fast.load_safetensors(tmp_path)
+    with pytest.raises(BridgeError, match="write_back"):
+        fast.generate(x, writes=True)
+    same(fast.generate(x), model.generate(x))
+    assert fast._model.weight.is_meta
 
 
 def test_folders_as_people_have_them(tmp_path):

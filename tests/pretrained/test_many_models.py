@@ -7,7 +7,7 @@ from architectures import ARCHITECTURES
 from checkpoints import both, is_hollow, same_folder, same_model, saved, sharded, weightless
 from helpers import same
 
-from torch_bridge import JittableModule
+from torch_bridge import BridgeError, JittableModule
 
 
 def round_trip(kind, source, tmp_path, **keywords):
@@ -30,9 +30,13 @@ def fill_by_hand(reference, source):
 def test_architecture(name, tmp_path):
     model, _, _ = ARCHITECTURES[name]()
     source = saved(model, tmp_path / "source")
-    _, reference = round_trip(type(model), source, tmp_path)
+    round_trip(type(model), source, tmp_path)
     both(type(model), source, dtype=torch.bfloat16)
-    fill_by_hand(reference, source)
+    if model._keys_to_ignore_on_save:
+        with pytest.raises(BridgeError, match="from_pretrained initializes them"):
+            fill_by_hand(model, source)
+    else:
+        fill_by_hand(model, source)
 
 
 @pytest.mark.hub

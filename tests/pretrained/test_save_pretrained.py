@@ -50,7 +50,7 @@ def test_a_save_that_fails_leaves_the_folder(tmp_path, monkeypatch):
         JittableModule(weightless(reference)).save_pretrained(tmp_path / "a")
     fast.save_pretrained(tmp_path / "not written", False)
     with monkeypatch.context() as patch, pytest.raises(BridgeError, match="No space"):
-        patch.setattr(saving, "_gathered", full)
+        patch.setattr(saving, "gathered", full)
         fast.save_pretrained(save_directory=tmp_path / "a", max_shard_size="4KB")
     assert not (tmp_path / "not written").exists()
     same_folder(tmp_path / "a", saved(reference, tmp_path / "b"))

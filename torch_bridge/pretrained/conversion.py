@@ -28,7 +28,7 @@ def converted(model: Any, stored: Mapping[str, Deferred]) -> tuple[dict[str, Def
             f"transformers cannot make {name!r} from the checkpoint's tensors. Build the model as "
             f"the saved one was built.\n{error}"
         )
-    values = {
+    values: dict[str, Any] = {
         name: tensor.detach() if isinstance(tensor, Deferred) else holding(tensor.detach())
         for name, tensor in twin.state_dict(keep_vars=True).items()
         if isinstance(tensor, torch.Tensor) and not tensor.is_meta

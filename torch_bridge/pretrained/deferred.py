@@ -41,9 +41,9 @@ class Deferred(torch.Tensor):
     __torch_function__ = torch_private.no_torch_function
 
     def __new__(cls, like: torch.Tensor, memory: Memory, view_of: View = lambda x: x) -> "Deferred":
-        self = torch_private.wrapper_tensor(
-            cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=CPU
-        )
+        layout = like.shape, like.stride(), like.storage_offset()
+        with torch.inference_mode(False):
+            self = torch_private.wrapper_tensor(cls, *layout, dtype=like.dtype, device=CPU)
         self.like, self.memory, self.view_of = like, memory, view_of
         return self
 

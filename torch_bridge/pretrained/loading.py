@@ -39,7 +39,10 @@ def load_safetensors(store: Store, path: Any) -> None:
         found, untied = _by_slot(store, named, values)
         absent = [name for name, tensor in named.items() if store.slot(tensor) not in found]
         if missing := [name for name in absent if name in persistent]:
-            raise BridgeError(f"{path} lacks {len(missing)} of the model's tensors: {missing[:5]}")
+            hint = ". torch_bridge.from_pretrained initializes them" * _is_transformers(model)
+            raise BridgeError(
+                f"{path} lacks {len(missing)} of the model's tensors: {missing[:5]}{hint}"
+            )
         if unused:
             log.warning("the model has no place for %d tensors: %s", len(unused), unused[:5])
         empty = [n for n in absent if named[n].is_meta and not store.slot(named[n]).ahead]
@@ -124,7 +127,8 @@ def _compute_buffers(model: torch.nn.Module, names: list[str]) -> dict[str, torc
         owners = [model.get_submodule(path.rsplit(".", n)[0]) for n in range(path.count(".") + 1)]
         owner: Any = next((m for m in [*owners, model] if hasattr(m, "_init_weights")), None)
         before = dict(torch_private.buffers_of(module))
-        blank = torch.zeros_like(module.get_buffer(leaf), device="cpu")
+        with torch.inference_mode(False):  # So that it counts writes.
+            blank = torch.zeros_like(module.get_buffer(leaf), device="cpu")
         if owner is not None and all(t.is_meta for t in module.state_dict().values()):
             torch_private.buffers_of(module)[leaf] = blank
             try:

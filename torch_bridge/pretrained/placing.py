@@ -16,7 +16,7 @@ from torch_bridge.state.store import PARAMS, Store
 from torch_bridge.xla import heap, signals
 
 Key = TypeVar("Key")
-_LARGE = 2**26  # Bytes, after which the heap is trimmed.
+_LARGE = 2**23  # Bytes, after which the heap is trimmed.
 
 
 def in_turn(tensors: Mapping[Key, Deferred], doing: str) -> Iterator[tuple[Key, list[Any]]]:

@@ -16,9 +16,7 @@ from torch_bridge.files.paths import as_path
 from torch_bridge.pretrained.deferred import Deferred, deferred
 from torch_bridge.signature.surroundings import memory_of
 from torch_bridge.stages import Core
-from torch_bridge.state.convert import CPU, copy_to_torch, to_torch
-from torch_bridge.state.slot import Slot
-from torch_bridge.state.store import Store
+from torch_bridge.state.store import Store, gathered
 
 
 def save_pretrained(core: Core, /, *args: Any, **kwargs: Any) -> Any:
@@ -105,21 +103,9 @@ def _reader(store: Store) -> Any:
                 f"{name} is on the meta device and has no values to save. Load them with "
                 "load_safetensors(); if a hook computes them, call write_back() first"
             )
-        return deferred(name, tensor.shape, tensor.dtype, lambda: _gathered(slot))
+        return deferred(name, tensor.shape, tensor.dtype, lambda: gathered(slot))
 
     return current
-
-
-def _gathered(slot: Slot) -> torch.Tensor:
-    """Shard by shard, since an array that NumPy has read whole keeps that copy for good."""
-    array = slot.owned()
-    if not array.is_fully_addressable:
-        return copy_to_torch(array)
-    whole = torch.empty(array.shape, dtype=slot.tensor.dtype, device=CPU)
-    for shard in array.addressable_shards:
-        if shard.replica_id == 0:
-            whole[shard.index] = to_torch(shard.data)
-    return whole
 
 
 def _for_adapters(store: Store, options: dict[str, Any], is_peft: bool) -> Any:
@@ -130,7 +116,7 @@ def _for_adapters(store: Store, options: dict[str, Any], is_peft: bool) -> Any:
     state, current = options.get("state_dict"), _reader(store)
     state = model.state_dict() if state is None else state
     state = {n: current(n, x) if getattr(x, "is_meta", False) else x for n, x in state.items()}
-    embeddings = options.get("save_embedding_layers", "auto") if is_peft else "auto"
+    embeddings: Any = options.get("save_embedding_layers", "auto") if is_peft else "auto"
     needed: set[str] = set()
     for adapter in (
         model.peft_config if any(isinstance(x, Deferred) for x in state.values()) else ()

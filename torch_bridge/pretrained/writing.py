@@ -19,6 +19,7 @@ from torch_bridge.files.writing import flush, staging
 from torch_bridge.pretrained.deferred import Deferred, Memory, holding
 from torch_bridge.pretrained.placing import in_turn
 from torch_bridge.pretrained.stored import INDEX, WEIGHTS
+from torch_bridge.state.convert import host_view
 
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
 
@@ -66,7 +67,7 @@ def write_model(
         def put(name: str, fetched: list[torch.Tensor]) -> None:
             with (draft / split.tensor_to_filename[name]).open("r+b") as stream:
                 stream.seek(starts[name])
-                stream.write(fetched[0].contiguous().view(-1).view(torch.uint8).numpy().data)
+                stream.write(host_view(fetched[0].contiguous().view(-1).view(torch.uint8)).data)
 
         write(begin)
         for name, fetched in in_turn(tensors, "Writing weights"):

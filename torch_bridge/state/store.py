@@ -1,5 +1,6 @@
 """All the slots of one wrapped module, and its parameters and buffers under their names."""
 
+import logging
 import sys
 from collections.abc import Container, Mapping
 from typing import Any
@@ -13,10 +14,24 @@ from torch_bridge.errors import BridgeError
 from torch_bridge.ir.dtypes import exact_dtype
 from torch_bridge.signature.surroundings import memory_of
 from torch_bridge.state import exposure
+from torch_bridge.state.convert import CPU, copy_to_torch, to_torch
 from torch_bridge.state.placement import Placement
 from torch_bridge.state.slot import Slot
 
 PARAMS, BUFFERS = "params", "buffers"
+log = logging.getLogger("torch_bridge")
+
+
+def gathered(slot: Slot) -> torch.Tensor:
+    """A copy on the host, shard by shard: an array that NumPy has read whole keeps that copy."""
+    array = slot.owned()
+    if not array.is_fully_addressable:
+        return copy_to_torch(array)
+    whole = torch.empty(array.shape, dtype=slot.tensor.dtype, device=CPU)
+    for shard in array.addressable_shards:
+        if shard.replica_id == 0:
+            whole[shard.index] = to_torch(shard.data)
+    return whole
 
 
 class Store:
@@ -171,14 +186,20 @@ class Store:
             dense = isinstance(tensor, torch.Tensor) and tensor.layout is torch.strided
             if dense and (memory := memory_of(tensor)) in newer:
                 if memory not in copies:
-                    device = "cpu" if tensor.is_meta else tensor.device
-                    copies[memory] = newer[memory].value().to(device, copy=True)
+                    slot = newer[memory]
+                    copies[memory] = (
+                        gathered(slot)
+                        if tensor.is_meta
+                        else slot.value().to(tensor.device, copy=True)
+                    )
                 entries[name] = copies[memory]
 
     def write_back(self) -> None:
         """Bring the original module up to date."""
         self.take_edits()
-        if any(slot.tensor.is_meta for slot in self.ahead()):
+        if sizes := [slot.tensor.nbytes for slot in self.ahead() if slot.tensor.is_meta]:
+            if sum(sizes) > 1e9:
+                log.warning("gathering %.1f GB of weights on the host", sum(sizes) / 1e9)
             self._materialize()
         self.write_back_in_place()
 
@@ -199,7 +220,7 @@ class Store:
                         continue
                     slot = self.slot(old)
                     if slot.ahead:
-                        new = slot.value().clone()
+                        new = gathered(slot)
                         if isinstance(old, torch.nn.Parameter):
                             new = torch.nn.Parameter(new, old.requires_grad)
                         vars(new).update(vars(old))

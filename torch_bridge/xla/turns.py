@@ -53,6 +53,11 @@ class StateLock:
         self.was_busy = False  # In a forked child: whether another thread had it at the fork.
         _locks.add(self)
 
+    @property
+    def is_held(self) -> bool:
+        """Whether this thread has it."""
+        return self.bare._is_owned()  # type: ignore[attr-defined]
+
     def __enter__(self) -> None:
         refuse_if_forked()
         with self.bare:  # No handler can raise between this statement and its lock.

@@ -17,7 +17,7 @@ from torch_bridge.drivers.generation.stand_in import Run, StandIn
 from torch_bridge.drivers.generation.windows import counted_in_tensors
 from torch_bridge.errors import BridgeError
 from torch_bridge.signature.template import converted
-from torch_bridge.state.convert import home_of, to_torch
+from torch_bridge.state.convert import to_torch
 from torch_bridge.xla.signals import held
 
 __all__ = ["Driver", "GenerationMixin"]
@@ -53,11 +53,6 @@ class Driver(StandIn):
     @property
     def _original(self) -> Any:
         return self._run.core.model.get_submodule(self._path)
-
-    @property
-    def device(self) -> torch.device:
-        """Where transformers makes tokens: on the host, if the weights are meta tensors."""
-        return home_of(self._original)
 
     def __call__(self, /, *args: Any, **inputs: Any) -> Any:
         cache = inputs.get("cache")

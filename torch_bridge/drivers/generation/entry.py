@@ -8,6 +8,7 @@ import jax
 import numpy as np
 import torch
 
+from torch_bridge.drivers.generation.fetching import fetching
 from torch_bridge.drivers.generation.stand_in import Run
 from torch_bridge.errors import BridgeError
 from torch_bridge.signature.template import converted
@@ -33,11 +34,6 @@ def generate(
             f"{type(model).__name__} has no generate method. Wrap a model with a language-model "
             "head, such as one from AutoModelForCausalLM or AutoModelForSeq2SeqLM"
         )
-    with core.locked():  # Code around the forward may read the weights.
-        if any(parameter.is_meta for parameter in model.parameters()):
-            core.store.write_back_in_place()
-        else:
-            core.store.write_back()
     run = Run(core, forward, _drivers(model), [] if lowers else None)
     if lowers and not run.drivers:
         raise BridgeError("lower_generate is for transformers' models. Use lower() on the forward")
@@ -49,7 +45,8 @@ def generate(
     given = [*args, *kwargs.values()]
     from_jax = any(isinstance(value, (jax.Array, np.ndarray)) for value in given)
     from_jax &= not any(isinstance(value, torch.Tensor) for value in given)
-    result = method(*map(_as_tensor, args), **{k: _as_tensor(v) for k, v in kwargs.items()})
+    with fetching(core):
+        result = method(*map(_as_tensor, args), **{k: _as_tensor(v) for k, v in kwargs.items()})
     if not run.calls:
         run.slow_path(
             f"{type(model).__name__}.generate did not call the model, so it ran in eager PyTorch. "
