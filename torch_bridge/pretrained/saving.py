@@ -116,11 +116,11 @@ def _for_adapters(store: Store, options: dict[str, Any], is_peft: bool) -> Any:
     state, current = options.get("state_dict"), _reader(store)
     state = model.state_dict() if state is None else state
     state = {n: current(n, x) if getattr(x, "is_meta", False) else x for n, x in state.items()}
+    if not any(isinstance(x, Deferred) for x in state.values()):
+        return state
     embeddings: Any = options.get("save_embedding_layers", "auto") if is_peft else "auto"
     needed: set[str] = set()
-    for adapter in (
-        model.peft_config if any(isinstance(x, Deferred) for x in state.values()) else ()
-    ):
+    for adapter in model.peft_config:
         chosen = get_peft_model_state_dict(
             model, dict(state), adapter, save_embedding_layers=embeddings
         )
