@@ -114,7 +114,7 @@ class _Past:
                 "batched gradients do not reach through a wrapped module. Leave out "
                 "vectorize=True or is_grads_batched=True, or use torch.func.jacrev"
             )
-        if any(self._tensors[number].is_meta for number in wanted):
+        if any(type(n) is int and self._tensors[n].is_meta for n in wanted):
             raise BridgeError(
                 "these parameters are only on the devices, so torch has no place for their "
                 "gradients. Use train_step, freeze them with requires_grad_(False), or call "
