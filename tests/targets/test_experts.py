@@ -117,7 +117,10 @@ def test_every_way_with_experts_on_their_own_devices(name, shape, axes, dtype):
     _check(name, dtype, **_by_expert(shape, axes))
 
 
-@pytest.mark.parametrize("name", ["cpu", pytest.param("cuda", marks=pytest.mark.sweep)])
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.sweep)],
+)
 def test_a_step_never_holds_all_experts_on_one_device(name):
     weights = {name: nn.Parameter(torch.zeros(6, 72, 40)) for name in ("up", "down")}
     model = Lambda(lambda m, x, ends: _two_layers(x, m.up, m.down, ends), **weights)
