@@ -56,7 +56,7 @@ class JittableModule(nn.Module):
         dedup_parameters: Store a tensor that has several names once, under the first.
         device: A JAX device, or a name such as "cpu" or "cuda:1". Defaults to JAX's default.
         mesh: A `jax.sharding.Mesh` to run on, instead of one device.
-        sharding: With a mesh, "data", "fsdp", or a mapping from name patterns to PartitionSpecs.
+        sharding: With a mesh, "auto", "data", "fsdp", or a mapping of patterns to PartitionSpecs.
         write_back: Copy changed buffers to the original module after each call with tensors.
         checks: Raise on an index or a class out of range, as eager PyTorch does.
         strict: Refuse the slow paths: host operators, value guards and eager calls.

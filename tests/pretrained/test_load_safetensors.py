@@ -10,7 +10,7 @@ from helpers import same, same_state
 from safetensors.torch import save_file
 from torch import nn
 
-from torch_bridge import BridgeError, JittableModule
+from torch_bridge import BridgeError, BridgeWarning, JittableModule
 
 
 def loaded(model, path):
@@ -43,10 +43,18 @@ def test_a_tie_that_the_file_contradicts(tmp_path):
 def test_codes_are_not_taken_for_weights(dtype, tmp_path):
     model = nn.Linear(4, 4, bias=False)
     fast, before = JittableModule(model), copy.deepcopy(model)
-    save_file({"weight": torch.ones(4, 4).to(dtype)}, tmp_path / "model.safetensors")
+    scales = {"weight_s": torch.ones(4)} if dtype.is_floating_point else {}
+    save_file({"weight": torch.ones(4, 4).to(dtype), **scales}, tmp_path / "model.safetensors")
     with pytest.raises(BridgeError, match="quantized"):
         fast.load_safetensors(tmp_path)
     same_state(fast, before)
+
+
+def test_weights_that_were_only_rounded_to_float8(tmp_path):
+    fast, weight = JittableModule(nn.Linear(4, 4, bias=False)), torch.randn(4, 4)
+    save_file({"weight": weight.to(torch.float8_e4m3fn)}, tmp_path / "model.safetensors")
+    fast.load_safetensors(tmp_path)
+    assert torch.equal(fast.state_dict()["weight"], weight.to(torch.float8_e4m3fn).float())
 
 
 def test_experts_that_are_missing_or_of_another_size(tmp_path):
@@ -81,5 +89,5 @@ def test_folders_as_people_have_them(tmp_path):
     same_model(loaded(first, saved(second, tmp_path)), second)  # The index stays behind.
     index.write_text('{"weight_')
     same_model(loaded(first, tmp_path), second)
-    with pytest.raises(BridgeError, match="two checkpoints"):  # The single file stays behind.
-        loaded(first, saved(first, tmp_path, max_shard_size="4KB"))
+    with pytest.warns(BridgeWarning, match="two checkpoints"):  # The single file stays behind.
+        same_model(loaded(second, saved(first, tmp_path, max_shard_size="4KB")), first)

@@ -9,7 +9,7 @@ A node's `meta` holds:
   body of a scan it is a tuple, with one for each round.
 - "checks": a node in its subgraph has a condition.
 - "nested": a copy of it is in the subgraph of a branch or a loop, and it is itself dead.
-- "layout": its result's PartitionSpec on a mesh. "batch": the axis of it that holds the examples.
+- "layout": its result's PartitionSpec on a mesh. "batch": its `Split` by the examples.
 - "repeats": which of the model's own recomputations has it. "after": how many of those the backward
   pass has begun. "offloads": `save_on_cpu` made it.
 - "block": which run of a block that `remat=` chose has it.

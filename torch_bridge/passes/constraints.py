@@ -8,14 +8,16 @@ import math
 import operator
 from typing import Any
 
+import torch
 from jax.sharding import PartitionSpec
 from torch import fx
 
 from torch_bridge.ir.graph import Spec, pullback
 from torch_bridge.ir.schemas import schema_of
 from torch_bridge.ops.layouts import laid_out
-from torch_bridge.passes.editing import Editor, is_pointwise, shape
-from torch_bridge.passes.masks import axis_order, kind, reshapes
+from torch_bridge.passes.editing import Editor, calls, dtype, shape
+from torch_bridge.passes.masks import kind, known_value, reshapes
+from torch_bridge.passes.splits import Split, carried
 from torch_bridge.targets import Target
 
 # A table with more rows than this for each token stays split: the rows that are read cost less.
@@ -32,19 +34,19 @@ def constrain_activations(graph: fx.Graph, weights: Any, target: Target) -> fx.G
     """Keeps activations split by their examples, so that XLA gathers weights and not the batch."""
     if (shards := batch_shards(target)) == 1:
         return graph
-    free = None if shards == target.mesh.size else PartitionSpec.UNCONSTRAINED
+    free: Any = None if shards == target.mesh.size else PartitionSpec.UNCONSTRAINED
     for node in list(graph.nodes):
         if node.op == "placeholder":
             _gather_vector(node, target)
         if node.op != "call_function" or not isinstance(node.meta["spec"], Spec):
             continue
-        axis = _batch_axis(node)
-        if axis is not None and shape(node)[axis] and shape(node)[axis] % shards == 0:
-            node.meta["batch"] = axis
-            if not getattr(node.target, "is_view", False):
-                entries = [
-                    target.batch_axes if n == axis else free for n in range(len(shape(node)))
-                ]
+        if calls(node, torch.ops.aten.index.Tensor):
+            _drop_own_rows(node)
+        if split := _split_of(node, shards):
+            node.meta["batch"] = split
+            if split.runs == 1 and not getattr(node.target, "is_view", False):
+                entries = [free] * len(shape(node))
+                entries[split.axis] = target.batch_axes
                 node.meta["layout"] = PartitionSpec(*entries)
         if kind(node) in ("embedding", "embedding_dense_backward"):
             _gather_table(node, target)
@@ -84,47 +86,52 @@ def _gather_table(node: Any, target: Target) -> None:
         node.update_arg(0, _gathered(table, node, target))
 
 
-def _batch_axis(node: Any) -> int | None:
-    """The axis of a node's result whose leading part counts the examples, if it has one."""
+def _drop_own_rows(node: Any) -> None:
+    """`x[arange(len(x)), more]` is `x[:, more]`, for which XLA need not gather x. Masks do that."""
+    source, (rows, *others) = node.args
+    if source.meta.get("batch") != Split(0) or not others or None in (rows, *others):
+        return
+    rank, count = len(shape(rows)), shape(source)[0]
+    is_apart = all(len(shape(x)) == rank and shape(x)[0] == 1 for x in others)
+    if shape(rows) != (count, *[1] * (rank - 1)) or not is_apart or dtype(rows) == torch.bool:
+        return
+    if (value := known_value(rows)) is not None and value.flatten().tolist() == [*range(count)]:
+        edit = Editor(node)
+        for index in (others := [edit.reshape(x, shape(x)[1:]) for x in others]):
+            index.meta["varies"] = True
+        node.args = source, [None, *others]
+
+
+def _split_of(node: Any, shards: int) -> Split | None:
+    """How the examples lie in a node's result, if it has them apart."""
     maker = node.args[0] if node.target is operator.getitem else node
-    inputs = maker.all_input_nodes
-    if maker is not node and maker.target is pullback:  # A gradient has its array's axes.
-        inputs = [x for x in inputs if x.meta["spec"] == node.meta["spec"]]
-    elif maker is not node and node.args[1] and "backward" in kind(maker):
+    inputs = [x for x in maker.all_input_nodes if "batch" in x.meta]
+    if maker.target is pullback:  # A gradient has its array's axes.
+        return next((x.meta["batch"] for x in inputs if shape(x) == shape(node)), None)
+    if maker is not node and node.args[1] and "backward" in kind(maker):
         return None  # After the input's gradient come those of the weights.
-    axes = (_carried(maker, x, shape(node)) for x in inputs if "batch" in x.meta)
-    return min((axis for axis in axes if axis is not None), default=None)
+    splits = filter(None, (_carried(maker, x, shape(node), shards) for x in inputs))
+    return min(
+        (s for s in splits if s.axis < len(shape(node)) and _divides(node, s, shards)), default=None
+    )
 
 
-def _carried(node: Any, source: fx.Node, sizes: tuple[int, ...]) -> int | None:
-    """Where the batch's axis of one input is in a result of these sizes."""
-    name, axis, before = kind(node), source.meta["batch"], shape(source)
-    from_end = axis + len(sizes) - len(before)
-    if order := axis_order(node):
-        return order.index(axis)
-    if reshapes(node):
-        starts = (n for n in range(len(sizes)) if math.prod(sizes[:n]) == math.prod(before[:axis]))
-        return max(starts, default=None)
-    if is_pointwise(node) or name == "expand":
-        return from_end
+def _divides(node: fx.Node, split: Split, shards: int) -> bool:
+    return shape(node)[split.axis] > 0 and shape(node)[split.axis] % (split.runs * shards) == 0
+
+
+def _carried(node: Any, source: fx.Node, sizes: tuple[int, ...], shards: int) -> Split | None:
+    """What `carried` knows for sure; else, of an operator that names no axis, the likely one."""
+    split, name = source.meta["batch"], kind(node)
     if name in ("mm", "addmm", "bmm", "baddbmm"):
         left, right = node.args[-2:]
-        summed = (
-            source is left and axis == len(before) - 1,
-            source is right and axis == len(before) - 2,
-        )
-        return None if any(summed) else from_end
-    if name == "embedding_dense_backward" or _works_along(node, axis, len(before)):
-        return None
-    if sizes[: axis + 1] == before[: axis + 1]:
-        return axis
-    return from_end if from_end >= 0 and sizes[from_end:] == before[axis:] else None
-
-
-def _works_along(node: Any, axis: int, rank: int) -> bool:
-    """Whether an operator sums, sorts, joins or cuts along an axis."""
-    if not kind(node) or kind(node) == "stack":
-        return False
-    dims = schema_of(node.target).bind(node.args, node.kwargs).get("dim", ())
-    dims = [dims] if isinstance(dims, int) else range(rank) if dims is None else dims
-    return axis in [dim % rank for dim in dims]
+        place = split.axis - len(shape(source))
+        is_summed = (source is left and place == -1) or (source is right and place == -2)
+        return None if is_summed else split._replace(axis=place + len(sizes))
+    if found := carried(split, source, node, shards):
+        return found
+    given = schema_of(node.target).bind(node.args, node.kwargs) if name else {}
+    picks = name.startswith("index") and "indices" in given and given["indices"][0] is not None
+    is_mixed = "dim" in given or picks or name == "embedding_dense_backward" or reshapes(node)
+    is_alike = sizes[: split.axis + 1] == shape(source)[: split.axis + 1]
+    return split if is_alike and not is_mixed else None

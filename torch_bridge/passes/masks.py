@@ -100,7 +100,7 @@ def _number(value: Any, of: torch.dtype) -> Term:
     return number(held, name)
 
 
-def _value(node: fx.Node) -> torch.Tensor | None:
+def known_value(node: fx.Node) -> torch.Tensor | None:
     """A node's value, if it depends on no input."""
     sources = ancestors([node], lambda source: False)
     if any(n.target is not constant and (not kind(n) or "stream" in n.meta) for n in sources):
@@ -253,7 +253,7 @@ def leaf(node: fx.Node) -> Term:
 
 def _line(node: fx.Node) -> Term:
     """A row or a column: as a number or as the positions if it is known to be that."""
-    if (value := _value(node)) is None:
+    if (value := known_value(node)) is None:
         return leaf(node)
     first = value.flatten()[0].item()
     if (value == first).all():

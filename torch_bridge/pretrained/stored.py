@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from torch_bridge.compat.safetensors_private import DTYPES
-from torch_bridge.errors import BridgeError
+from torch_bridge.errors import BridgeError, BridgeWarning
 from torch_bridge.files.paths import as_path
 from torch_bridge.pretrained.deferred import Deferred, deferred
 
@@ -30,12 +31,17 @@ def files_at(path: Any) -> list[Path]:
         return [path]
     single, index = path / WEIGHTS, path / INDEX
     if single.is_file():
-        if has_shards_too(single, index):
-            raise BridgeError(
-                f"{path} holds two checkpoints: {WEIGHTS}, and the shards that {INDEX} lists. "
-                "Remove the older one, or pass the files to load"
-            )
-        return [single]
+        if not has_shards_too(single, index):
+            return [single]
+        newer = max(index, single, key=lambda file: file.stat().st_mtime_ns)
+        warnings.warn(
+            f"{path} holds two checkpoints, {WEIGHTS} and the shards that {INDEX} lists. That of "
+            f"{newer.name} is loaded, since it was written later. Remove the other, or pass files",
+            BridgeWarning,
+            stacklevel=4,
+        )
+        if newer is single:
+            return [single]
     if index.is_file():
         return [path / name for name in shard_names(index)]
     files = sorted(path.glob("[!.]*.safetensors"))
@@ -112,11 +118,15 @@ def refuse_codes(
             or (dtype.is_floating_point and dtype.itemsize > 1)
         ):
             continue
-        weighs = dtype.is_floating_point or isinstance(tensor, torch.nn.Parameter)
         layer = key[: key.rfind(".") + 1]
-        scaled = any(other.startswith(layer) and "scale" in other[len(layer) :] for other in unused)
-        widened = weighs and tensor.dtype != dtype and tensor.is_floating_point()
-        if widened or (scaled and dtype.itemsize == 1):
+        beside = [other for other in unused if other.startswith(layer)]
+        if dtype.is_floating_point:  # A float8 with nothing left over is a weight, only rounded.
+            is_code = bool(beside) or any("scale" in other for other in unused)
+        else:
+            is_weight = isinstance(tensor, torch.nn.Parameter) and tensor.is_floating_point()
+            scaled = any("scale" in other[len(layer) :] for other in beside)
+            is_code = is_weight or (scaled and dtype.itemsize == 1)
+        if is_code:
             raise BridgeError(
                 f"the checkpoint is quantized: {key!r} holds {dtype} codes, which are not the "
                 f"weights without their scales. {UNQUANTIZED}"

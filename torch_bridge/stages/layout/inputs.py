@@ -4,6 +4,7 @@ from typing import Any
 
 from torch_bridge.capture.trace import Trace
 from torch_bridge.ir.graph import inputs_of
+from torch_bridge.passes.splits import Split
 from torch_bridge.stages.call import Call
 
 
@@ -19,4 +20,4 @@ def note_layouts(call: Call, trace: Trace) -> None:
         if source >= call.given:
             node.meta["layout"] = call.slot(source).sharding.spec
         elif tuple(call.form(source).shape[:1]) == (examples,):
-            node.meta["batch"] = 0
+            node.meta["batch"] = Split(0)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
-from torch_bridge.stages.layout.axes import ATTENTION, Split, carried, name_of, shape_of
+from torch_bridge.passes.splits import ATTENTION, Split, carried, name_of, shape_of
 
 _FACTORS = {"mm": (0, 1), "bmm": (0, 1), "addmm": (1, 2), "baddbmm": (1, 2)}
 _GROUPED = ("_grouped_mm", "grouped_mm_transposed")
