@@ -110,6 +110,16 @@ def check_mixture(data):
     )
 
 
+@pytest.mark.parametrize("count", [8, 512])
+def test_on_one_cpu_large_layers_need_rows_enough(count):
+    with torch.device("meta"):
+        layers = (nn.Sequential(nn.Linear(1200, 1200), nn.LayerNorm(1200)) for _ in range(20))
+        step = JittableModule(nn.Sequential(*layers)).train_step(squares, optax.sgd(0.1))
+    with graphs() as seen:
+        step.lower(torch.empty(count, 1200))
+    assert bool(rounds(seen["scan"])) == (count == 512)
+
+
 def test_layers_that_take_turns_make_one_longer_round():
     model = nn.Sequential(nn.Linear(4, 4), *(Block(0.5 if n % 2 else 0.1) for n in range(8)))
     with graphs() as seen:

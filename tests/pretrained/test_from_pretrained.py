@@ -268,7 +268,7 @@ def test_bad_folders(tmp_path, monkeypatch):
     refused("quantized", quantization_config={"quant_method": "fp8"})
     refused("code of its own", model_type="mine", auto_map={"AutoConfig": "mine.Config"})
     codes = {"lm_head.weight": state["lm_head.weight"].to(torch.float8_e4m3fn)}
-    save_file(state | codes, tmp_path / "codes")
+    save_file(state | codes | {"lm_head.weight_scale": torch.ones(1)}, tmp_path / "codes")
     (tmp_path / "codes").replace(file)
     refused("quantized")
     file.write_bytes(file.read_bytes()[:-9])

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 from torch import fx
 
+from torch_bridge.mends.marks import gate_p
 from torch_bridge.ops.registry import Context, rule
 
 
@@ -46,9 +47,18 @@ def row(ctx: Context, stack: Array, rows: Sequence[int], position: Array) -> Arr
     return lax.dynamic_index_in_dim(stack, index, keepdims=False, allow_negative_indices=False)
 
 
-def unstacked(ctx: Context, stack: Array, number: int) -> Array:
-    """`stack[number]`, apart from its readers. Fused, each layer's update would compile anew."""
-    return lax.optimization_barrier(lax.index_in_dim(stack, number, keepdims=False))
+def positions(ctx: Context, rounds: Array) -> list[Array]:
+    """The numbers of a scan's rounds, each in a value that XLA cannot take for a constant."""
+    return list(gate_p.bind(*jnp.unstack(rounds)))
+
+
+def unstacked(ctx: Context, stack: Array, position: Array) -> Array:
+    """`stack[position]`, in a way that lets XLA compile one update for the weights of all layers.
+
+    It would fuse a constant into each update, or all the updates that read one stack into one.
+    """
+    part = lax.dynamic_index_in_dim(stack, position, keepdims=False, allow_negative_indices=False)
+    return lax.optimization_barrier(part)
 
 
 def pick(ctx: Context, options: Any, which: Sequence[int], position: Array) -> list[Array]:
@@ -60,5 +70,5 @@ def pick(ctx: Context, options: Any, which: Sequence[int], position: Array) -> l
     return list(lax.switch(looked_up(which, position), branches))
 
 
-for _operator in (scan, row, unstacked, pick):
+for _operator in (scan, row, positions, unstacked, pick):
     rule(_operator)(_operator)

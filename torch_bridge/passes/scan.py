@@ -1,6 +1,7 @@
 """Makes one scanned body of repeated layers, in the forward pass and in the backward pass."""
 
 import collections
+import math
 import operator
 import re
 from collections.abc import Sequence
@@ -9,13 +10,16 @@ from typing import Any
 from torch import fx
 
 from torch_bridge.ir.graph import Spec, add_node, has_condition, pruned, reordered
-from torch_bridge.ops.scanning import pick, row, unstacked
+from torch_bridge.ops.scanning import pick, positions, row, unstacked
 from torch_bridge.passes.bodies import Body, Later
-from torch_bridge.passes.editing import Editor
+from torch_bridge.passes.editing import Editor, shape, size
 from torch_bridge.passes.repeats import FEWEST_ROUNDS, Rounds, Wire, find_repeats, inputs_in
 from torch_bridge.passes.residuals import hand_over_kernel_results, remake_cheap_values
+from torch_bridge.passes.splits import name_of
 from torch_bridge.targets import Target
 
+_PRODUCTS = ("addmm", "convolution", "linear", "mm")
+_CACHED = 2**22  # Bytes of weights, which are copied in next to no time.
 Column = tuple[fx.Node, ...]  # One node for each round.
 Stored = dict[fx.Node, tuple[fx.Node, int]]  # The stack and the row that have a node's value.
 
@@ -27,12 +31,21 @@ def scan_layers(graph: fx.Graph, weights: Any, target: Target) -> fx.Graph:
     common = _common(rolled)
     remake_cheap_values(rolled, common)
     rolled = reordered(rolled, common)
-    if not (stretches := find_repeats(rolled)):
+    stretches = find_repeats(rolled)
+    if not stretches or _is_mostly_weights(stretches[0][0][0], target):
         return graph
     stored: Stored = {}
     for rounds, wires in stretches:
         _Loop(rounds, wires, stored)
     return pruned(rolled)
+
+
+def _is_mostly_weights(layer: list[fx.Node], target: Target) -> bool:
+    """Whether the copy that a round makes of its weights would show in the time of a step."""
+    inputs = {x for node in layer for x in node.all_input_nodes if x.op == "placeholder"}
+    products = [shape(node) for node in layer if name_of(node) in _PRODUCTS]
+    rows = max((math.prod(sizes) / max(sizes[1], 1) for sizes in products), default=math.inf)
+    return target.mesh is None and rows < target.rows_to_scan and sum(map(size, inputs)) > _CACHED
 
 
 def _common(graph: fx.Graph) -> set[fx.Node]:
@@ -75,13 +88,16 @@ class _Loop:
                 values = (starts[place], *read) if place in states else read
                 stacks[values] = self._body.stack(states.get(place, made[place]))
         edit = Editor(rounds[0][0])
+        counted, scalar = self._body.stack(self._body.position), self._body.position.meta["spec"]
         self._body.finish(edit)
+        counts = edit.add(positions, [scalar] * len(rounds), counted())
+        numbers = [edit.add(operator.getitem, scalar, counts, n) for n in range(len(rounds))]
         for place, last in lasts.items():
             self._replace(columns[place][-1], last(), inside)
         for values, stack in stacks.items():
             for number, node in enumerate(values):
                 if node in inside:
-                    part = edit.add(unstacked, node.meta["spec"], stack(), number)
+                    part = edit.add(unstacked, node.meta["spec"], stack(), numbers[number])
                     node = self._replace(node, part, inside)
                 stored[node] = stack(), number
         for node in inside:  # The loop has taken their conditions over.

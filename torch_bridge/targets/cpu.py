@@ -36,5 +36,6 @@ CPU = dataclasses.replace(
     in_place_options={"xla_cpu_copy_insertion_use_region_analysis": True},
     faults=tuple(fault for fault in PORTABLE.faults if fault is not Fault.LIBRARY_SUMS),
     averted=(Fault.LIBRARY_SUMS,),
+    rows_to_scan=512,
     keeps_barriers=False,
 )

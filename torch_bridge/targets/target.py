@@ -95,6 +95,7 @@ class Target:
     faults: tuple[Fault, ...]
     averted: tuple[Fault, ...]  # More faults, which `xla_options` keep away.
     tunings: tuple[Tuning, ...] = dataclasses.field(default=(), hash=False)
+    rows_to_scan: int = 0  # With fewer in their products, large layers on one device stay unrolled.
     keeps_barriers: bool = True  # Whether an optimization barrier is still there when XLA fuses.
     matmul_precision: str = "highest"
     convolution_precision: str = "highest"
