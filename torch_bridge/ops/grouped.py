@@ -231,41 +231,51 @@ def _rotated(x: Array, first: Array) -> Array:
 
 
 # Neither a loop of unknown length nor a kernel has an automatic derivative.
-_apply = jax.custom_vjp(lambda way, *inputs: way.apply(*inputs), nondiff_argnums=(0, 1))
+apply_groups = jax.custom_vjp(lambda way, *inputs: way.apply(*inputs), nondiff_argnums=(0, 1))
 _outer = jax.custom_vjp(lambda way, *inputs: way.outer(*inputs), nondiff_argnums=(0,))
 
 
 def _apply_backward(way: Any, transposed: bool, saved: Any, grad: Array) -> tuple[Any, ...]:
     x, matrices, ends = saved
     pair = (grad, x) if transposed else (x, grad)
-    return _apply(way, not transposed, grad, matrices, ends), _outer(way, *pair, ends), None
+    return apply_groups(way, not transposed, grad, matrices, ends), _outer(way, *pair, ends), None
 
 
 def _outer_backward(way: Any, saved: Any, grad: Array) -> tuple[Any, ...]:
     left, right, ends = saved
-    return _apply(way, True, right, grad, ends), _apply(way, False, left, grad, ends), None
+    return (
+        apply_groups(way, True, right, grad, ends),
+        apply_groups(way, False, left, grad, ends),
+        None,
+    )
 
 
-_apply.defvjp(lambda *inputs: (_apply(*inputs), inputs[2:]), _apply_backward)
+apply_groups.defvjp(lambda *inputs: (apply_groups(*inputs), inputs[2:]), _apply_backward)
 _outer.defvjp(lambda *inputs: (_outer(*inputs), inputs[1:]), _outer_backward)
+
+
+def way_on_device(ctx: Context, rows: Any, dtype: np.dtype, alone: bool) -> Any:
+    """The target's own way. It may be a kernel if it runs `alone`, and XLA need not split it."""
+    target, precision = ctx.target, ctx.precision_for(dtype)
+    if not isinstance(rows, int) or (ctx.has(Kernel.RAGGED_DOT) and dtype.itemsize <= 4):
+        return _Ragged(precision)
+    if ctx.has(Kernel.TILED_GROUPS) and alone and dtype.name in target.pallas_dtypes:
+        from torch_bridge.kernels.grouped import InTriton  # Pallas is slow to import.
+
+        return InTriton(Backend(target.pallas, target.interprets_pallas, precision))
+    return _Tiles(precision)
 
 
 def _way(ctx: Context, rows: Any, groups: Any, dtype: np.dtype) -> Any:
     """What computes the products over so many rows."""
-    target, mesh, precision = ctx.target, ctx.target.mesh, ctx.precision_for(dtype)
+    target, mesh = ctx.target, ctx.target.mesh
     # Where a pattern has split the weights, XLA does best to leave them so.
     splits = ctx.has(Kernel.SPLIT_GROUPS) and mesh is not None and rows % mesh.size == 0
     if splits and target.expert_axis is None:
         splits = math.prod(mesh.shape[axis] for axis in target.batch_axes) == mesh.size
     by_expert = target.expert_axis is not None and groups % mesh.shape[target.expert_axis] == 0
     alone = by_expert or splits or (mesh is None and jax.sharding.get_abstract_mesh().empty)
-    way: Any = _Tiles(precision)
-    if not isinstance(rows, int) or (ctx.has(Kernel.RAGGED_DOT) and dtype.itemsize <= 4):
-        way = _Ragged(precision)
-    elif ctx.has(Kernel.TILED_GROUPS) and alone and dtype.name in target.pallas_dtypes:
-        from torch_bridge.kernels.grouped import InTriton  # Pallas is slow to import.
-
-        way = InTriton(Backend(target.pallas, target.interprets_pallas, precision))
+    way = way_on_device(ctx, rows, dtype, alone)
     if by_expert:
         return _Experts(way, mesh, target.expert_axis)
     return _Split(way, mesh) if splits else way
@@ -290,7 +300,7 @@ def _product(
         ends = lax.cummax(jnp.clip(ends, 0, cast(rows, np.int32)))
     if right.ndim == 2:
         return _outer(way, left.T, right.T if transposed else right, ends)
-    return _apply(way, transposed, left, right, ends)
+    return apply_groups(way, transposed, left, right, ends)
 
 
 @rule("_grouped_mm", supports=lambda left, right, ends, bias, dtype: bias is None)

@@ -14,8 +14,8 @@ from torch_bridge.ops.layouts import laid_out
 from torch_bridge.ops.scanning import row
 from torch_bridge.passes.bodies import Body
 from torch_bridge.passes.chunks import Chunks
-from torch_bridge.passes.editing import Editor, dtype, shape
-from torch_bridge.passes.logits import Cut, Frame, Logits, named
+from torch_bridge.passes.editing import Editor, dtype, named, shape
+from torch_bridge.passes.logits import Cut, Frame, Logits
 from torch_bridge.passes.masks import filled_with, kind
 
 aten = torch.ops.aten

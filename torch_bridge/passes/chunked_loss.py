@@ -9,8 +9,8 @@ from torch_bridge.ir.graph import Spec, reordered
 from torch_bridge.ops.losses import total_weight
 from torch_bridge.passes.chunk_loop import NONE, ChunkLoop, wide
 from torch_bridge.passes.chunks import Chunks
-from torch_bridge.passes.editing import Editor
-from torch_bridge.passes.logits import NORMALIZERS, Logits, Role, head_of, named
+from torch_bridge.passes.editing import Editor, named
+from torch_bridge.passes.logits import NORMALIZERS, Logits, Role, head_of
 from torch_bridge.passes.masks import Opaque, filled_with, kind
 from torch_bridge.targets import Target
 

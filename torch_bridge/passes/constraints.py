@@ -13,9 +13,8 @@ from jax.sharding import PartitionSpec
 from torch import fx
 
 from torch_bridge.ir.graph import Spec, pullback
-from torch_bridge.ir.schemas import schema_of
 from torch_bridge.ops.layouts import laid_out
-from torch_bridge.passes.editing import Editor, calls, dtype, shape
+from torch_bridge.passes.editing import Editor, calls, dtype, named, shape
 from torch_bridge.passes.masks import kind, known_value, reshapes
 from torch_bridge.passes.splits import Split, carried
 from torch_bridge.targets import Target
@@ -130,7 +129,7 @@ def _carried(node: Any, source: fx.Node, sizes: tuple[int, ...], shards: int) ->
         return None if is_summed else split._replace(axis=place + len(sizes))
     if found := carried(split, source, node, shards):
         return found
-    given = schema_of(node.target).bind(node.args, node.kwargs) if name else {}
+    given = named(node) if name else {}
     picks = name.startswith("index") and "indices" in given and given["indices"][0] is not None
     is_mixed = "dim" in given or picks or name == "embedding_dense_backward" or reshapes(node)
     is_alike = sizes[: split.axis + 1] == shape(source)[: split.axis + 1]

@@ -39,6 +39,11 @@ def size(node: fx.Node) -> int:
     return sum(math.prod(item.shape) * item.dtype.itemsize for item in specs)
 
 
+def named(node: Any) -> dict[str, Any]:
+    """The arguments of an ATen node, by name."""
+    return schema_of(node.target).bind(node.args, node.kwargs)
+
+
 def calls(node: Any, *targets: Any) -> bool:
     """Whether this is a node of one of these operators, to be lowered by its built-in rule."""
     found = isinstance(node, fx.Node) and node.target in targets

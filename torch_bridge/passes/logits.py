@@ -12,9 +12,8 @@ from typing import Any, NamedTuple
 from torch import fx
 
 from torch_bridge.ir.graph import Spec
-from torch_bridge.ir.schemas import schema_of
-from torch_bridge.passes.editing import is_pointwise, shape
-from torch_bridge.passes.masks import Opaque, axis_order, filled_with, kind, reshapes
+from torch_bridge.passes.editing import is_pointwise, named, shape
+from torch_bridge.passes.masks import Opaque, axis_order, filled_with, kind, require, reshapes
 
 NORMALIZERS = ("_log_softmax", "_softmax", "logsumexp")
 _PRODUCTS = ("mm", "addmm")
@@ -55,16 +54,6 @@ class Role(enum.Enum):
     TOTAL = "a sum over the rows, or over everything"
 
 
-def named(node: Any) -> dict[str, Any]:
-    """A node's arguments by name."""
-    return schema_of(node.target).bind(node.args, node.kwargs)
-
-
-def _require(condition: Any) -> None:
-    if not condition:
-        raise Opaque
-
-
 def head_of(node: Any) -> fx.Node | None:
     """The product whose result a node has, after moves and elementwise work."""
     while kind(node) not in _PRODUCTS:
@@ -97,14 +86,14 @@ class Logits:
                 if frame is not None and other not in self.frames:
                     self.frames[other] = frame
                     pending.append(other)
-                _require(frame is None or self.frames[other] == frame)
+                require(frame is None or self.frames[other] == frame)
 
     def _of_user(self, user: Any, node: fx.Node) -> Frame | None:
         """Notes a user's role, and gives its frame if it has all the classes too."""
         if filled_with(user) is not None:  # It reads only the shape.
             return None
         frame, role = self.frames[node], self._role(user, node)
-        _require(self.roles.setdefault(user, (role, frame)) == (role, frame) or role is Role.MOVE)
+        require(self.roles.setdefault(user, (role, frame)) == (role, frame) or role is Role.MOVE)
         if role is Role.MOVE:
             self.roles[user] = role, frame
             return _across(user, frame, down=True)
@@ -143,41 +132,41 @@ class Logits:
         frame = self.frames[node]
         if kind(user) in _PRODUCTS:
             left, right = user.args[-2:]
-            _require(kind(user) == "mm" and (left is node) != (right is node))
-            _require(left is node or frame.axis == 1)
+            require(kind(user) == "mm" and (left is node) != (right is node))
+            require(left is node or frame.axis == 1)
             return Role.PROJECT if left is node and frame.axis == 1 else Role.CONTRACT
         role = self._role_in(user, frame, shape(node))
-        _require(role is not Role.POINTWISE or shape(user) == shape(node))
-        _require(role is not Role.PICK or named(user)["self"] in self.frames)
+        require(role is not Role.POINTWISE or shape(user) == shape(node))
+        require(role is not Role.PICK or named(user)["self"] in self.frames)
         return role
 
     def _role_in(self, node: Any, frame: Frame, sizes: tuple[int, ...]) -> Role:
         """That of a node which works on tensors of these sizes, other than a product."""
         name, rank = kind(node), len(sizes)
-        _require(name and "stream" not in node.meta)
+        require(name and "stream" not in node.meta)
         if _moves(node):
             return Role.MOVE
         if is_pointwise(node):
             return Role.POINTWISE
         if name.startswith("nll_loss"):
-            _require(frame.axis == 1)
+            require(frame.axis == 1)
             return Role.PICK
-        _require(name in _ALONG)
+        require(name in _ALONG)
         dims = named(node).get("dim")
         dims = [dims] if isinstance(dims, int) else dims or range(rank)
         dims = {dim % rank for dim in dims}
         if dims == {frame.axis}:
             rows = (shape(x) for x in node.all_input_nodes)
-            _require(
+            require(
                 {(*s[: frame.axis], *s[frame.axis + 1 :]) for s in rows}
                 == {(*sizes[: frame.axis], *sizes[frame.axis + 1 :])}
             )
-            _require(
+            require(
                 all(user.target is operator.getitem for user in node.users)
                 or isinstance(node.meta["spec"], Spec)
             )
             return Role.ALONG
-        _require(name in ("sum", "mean") and len(dims | {frame.axis}) == rank)
+        require(name in ("sum", "mean") and len(dims | {frame.axis}) == rank)
         return Role.TOTAL
 
 
@@ -188,21 +177,21 @@ def _across(node: Any, frame: Frame, down: bool) -> Frame:
     if order := axis_order(node):
         order = order if down else sorted(range(len(order)), key=order.__getitem__)
         rows = [axis for axis in order if axis != frame.axis and before[axis] != 1]
-        _require(rows == sorted(rows))
+        require(rows == sorted(rows))
         return frame._replace(axis=order.index(frame.axis))
     if reshapes(node):
         place = math.prod(before[: frame.axis]), before[frame.axis]
         axes = [n for n, size in enumerate(after) if (math.prod(after[:n]), size) == place]
-        _require(axes)
+        require(axes)
         return frame._replace(axis=axes[0])
     given = named(node)
     whole, part = sides if kind(node) == "slice" else sides[::-1]
     dim = given["dim"] % len(whole)
     if whole == part:
         return frame
-    _require(dim != frame.axis and given["step"] == 1)
+    require(dim != frame.axis and given["step"] == 1)
     start, stop, _ = slice(given["start"], given["end"]).indices(whole[dim])
     others = [1 if n == frame.axis else size for n, size in enumerate(whole)]
     cut = Cut(math.prod(others[:dim]), whole[dim], math.prod(others[dim + 1 :]), start, stop)
-    _require(start < stop and frame.cut == (None if before == whole else cut))
+    require(start < stop and frame.cut == (None if before == whole else cut))
     return frame._replace(cut=cut if before == whole else None)

@@ -32,7 +32,13 @@ _MOST_NODES = 200  # Of one formula, in which a node that is used twice counts t
 
 
 class Opaque(Exception):
-    """A node cannot be part of a formula."""
+    """A node cannot be part of a formula, or of another pattern that a pass looks for."""
+
+
+def require(condition: Any) -> None:
+    """Give the pattern up unless this holds."""
+    if not condition:
+        raise Opaque
 
 
 def kind(node: Any) -> str:

@@ -24,6 +24,7 @@ from torch_bridge.passes.precision import multiply_in_bfloat16, quantize_weights
 from torch_bridge.passes.products import prepare_products
 from torch_bridge.passes.remat import finish_blocks, offload_block_inputs, rematerialize
 from torch_bridge.passes.rounding import keep_rounding
+from torch_bridge.passes.routing import route_on_each_device
 from torch_bridge.passes.scan import scan_layers
 from torch_bridge.passes.shared_heads import share_heads
 from torch_bridge.passes.simplify import simplify
@@ -56,6 +57,7 @@ PASSES = {
     "hoist": Pass(hoist),
     "epilogues": Pass(fuse_epilogues),
     "rounding": Pass(keep_rounding, on_mesh=True, symbolic=True),
+    "routing": Pass(route_on_each_device, on_mesh=True, targeted=True, alone=False),
     "constraints": Pass(constrain_activations, on_mesh=True, targeted=True, alone=False),
     "remat": Pass(rematerialize, on_mesh=True, in_steps=True),
     "offload": Pass(offload_block_inputs, on_mesh=True, in_steps=True),

@@ -23,6 +23,7 @@ from torch_bridge.passes.masks import (
     flips,
     kind,
     regrouped,
+    require,
     reshapes,
     scoring_and_leaves,
 )
@@ -35,11 +36,6 @@ _STEPS = {
     **dict.fromkeys(["sub", "div", "tanh", "masked_fill", "clamp", "clamp_min"], (0,)),
     "where": (1, 2),
 }
-
-
-def _require(condition: Any) -> None:
-    if not condition:
-        raise Opaque
 
 
 def _source(node: Any) -> Any:
@@ -107,14 +103,14 @@ class _Match:
 
     def __init__(self, softmax: fx.Node) -> None:
         self.softmax, self.scores = softmax, shape(softmax)
-        _require(softmax.args[1] in (-1, len(self.scores) - 1))
+        require(softmax.args[1] in (-1, len(self.scores) - 1))
         self.path = _path(softmax.args[0], torch.Size(self.scores).numel())
-        _require(self.path and dtype(self.path[0]).is_floating_point)
+        require(self.path and dtype(self.path[0]).is_floating_point)
         self.query, self.keys = self.path[0].args[-2:]
         self.steps = [node for node in self.path if not _source(node)]
         for step, following in zip(self.steps, [*self.steps[1:], softmax]):
-            _require([r for r in _readers(step) if kind(r) != "tanh_backward"] == [following])
-            _require([_origin(x)[0] for x in following.args].count(step) == 1)
+            require([r for r in _readers(step) if kind(r) != "tanh_backward"] == [following])
+            require([_origin(x)[0] for x in following.args].count(step) == 1)
         self.keep, self.stream = 1.0, None
         readers = _readers(softmax)
         slopes = [node for node in readers if kind(node) == "_softmax_backward_data"]
@@ -126,63 +122,63 @@ class _Match:
         for node in readers:
             self._product(node, weights)
         if slopes:
-            _require(len(slopes) == 1)
+            require(len(slopes) == 1)
             self._backward(slopes[0])
-        _require(self.value is not None)
+        require(self.value is not None)
 
     def _dropout(self, node: Any) -> fx.Node:
-        _require(_origin(node.args[0]) == (self.softmax, False))
+        require(_origin(node.args[0]) == (self.softmax, False))
         if kind(node) == "native_dropout":
             parts = {user.args[1]: user for user in node.users}
-            _require(node.args[2] is not False and 0 in parts)
+            require(node.args[2] is not False and 0 in parts)
             self.keep, self.noise, drawn, weights = 1.0 - node.args[1], parts.get(1), node, parts[0]
         else:
-            _require(kind(node) == "mul" and kind(noise := node.args[1]) == "div")
+            require(kind(node) == "mul" and kind(noise := node.args[1]) == "div")
             drawn, self.keep = noise.args
-            _require(kind(drawn) == "bernoulli" and drawn.args[1:] == (self.keep,))
-            _require(shape(drawn) == shape(node.args[0]) and not noise.kwargs)
+            require(kind(drawn) == "bernoulli" and drawn.args[1:] == (self.keep,))
+            require(shape(drawn) == shape(node.args[0]) and not noise.kwargs)
             self.noise, weights = noise, node
-        _require(is_hashed(shape(weights), self.keep))
+        require(is_hashed(shape(weights), self.keep))
         self.stream = drawn.meta["stream"]
         return weights
 
     def _product(self, node: Any, weights: fx.Node) -> None:
-        _require(kind(node) == "bmm")
+        require(kind(node) == "bmm")
         if _origin(node.args[0]) == (weights, False) and self.result is None:
             self.result, self.value = node, node.args[1]
         else:
-            _require(_origin(node.args[0]) == (weights, True) and self.of_value is None)
+            require(_origin(node.args[0]) == (weights, True) and self.of_value is None)
             self.of_value, self.grad = node, node.args[1]
 
     def _backward(self, slopes: Any) -> None:
-        _require(_origin(slopes.args[1]) == (self.softmax, False))
-        _require(slopes.args[2] in (-1, len(shape(slopes)) - 1))
+        require(_origin(slopes.args[1]) == (self.softmax, False))
+        require(slopes.args[2] in (-1, len(shape(slopes)) - 1))
         node, flipped = _origin(slopes.args[0])
         if self.keep < 1:
-            _require(not flipped and kind(node) in ("mul", "native_dropout_backward"))
-            _require(_origin(node.args[1]) == (self.noise, False))
+            require(not flipped and kind(node) in ("mul", "native_dropout_backward"))
+            require(_origin(node.args[1]) == (self.noise, False))
             node, flipped = _origin(node.args[0])
-        _require(not flipped and kind(node) == "bmm")
+        require(not flipped and kind(node) == "bmm")
         grad, values = node.args
-        _require(self.grad is None or _origin(self.grad) == _origin(grad))
-        _require(self.value is None or _are_transposes(self.value, values))
+        require(self.grad is None or _origin(self.grad) == _origin(grad))
+        require(self.value is None or _are_transposes(self.value, values))
         self.grad = self.grad or grad
         if self.value is None:  # As in a pass that is repeated only for its saved values.
             self.value, flipped = _origin(values)
-            _require(flipped)
+            require(flipped)
         for step, before in zip(self.steps[:0:-1], self.steps[-2::-1]):
             if kind(step) not in ("add", "sub"):
                 readers = _readers(slopes)
-                _require(len(readers) == 1 and _undoes(readers[0], slopes, step, before))
+                require(len(readers) == 1 and _undoes(readers[0], slopes, step, before))
                 slopes = readers[0]
         for node in _readers(slopes):
-            _require(kind(node) == "bmm")
+            require(kind(node) == "bmm")
             if _origin(node.args[0]) == (slopes, False) and self.of_query is None:
-                _require(_are_transposes(node.args[1], self.keys))
+                require(_are_transposes(node.args[1], self.keys))
                 self.of_query = node
             else:
-                _require(_origin(node.args[1]) == (slopes, False) and self.of_keys is None)
-                _require(_are_transposes(node.args[0], self.query))
+                require(_origin(node.args[1]) == (slopes, False) and self.of_keys is None)
+                require(_are_transposes(node.args[0], self.query))
                 self.of_keys = node
 
 
@@ -212,7 +208,7 @@ def fuse_written(softmax: fx.Node, pays: Callable[..., bool]) -> None:
         match = _Match(softmax)
         factors: list[Any] = [match.query, match.keys, match.value]
         of = torch.promote_types(dtype(match.query), dtype(match.result or match.grad))
-        _require(all(all(shape(x)) for x in factors) and pays(match.scores, of))
+        require(all(all(shape(x)) for x in factors) and pays(match.scores, of))
         formula = Reader(softmax, match.path).term(match.path[-1])
         options = {"empty_is_nan": softmax.target is aten._softmax.default, "keep": match.keep}
         scoring, leaves = scoring_and_leaves(formula, match.scores, **options)
@@ -220,7 +216,7 @@ def fuse_written(softmax: fx.Node, pays: Callable[..., bool]) -> None:
         gradients: dict[int, Any] = {n: node for n, node in enumerate(products) if node}
         first = min(gradients.values(), default=None)
         alpha = match.path[0].kwargs.get("alpha", 1)
-        _require(first is None or (alpha and match.value < first and match.grad < first))
+        require(first is None or (alpha and match.value < first and match.grad < first))
     except Opaque:
         return
 
