@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import optax
 import pytest
+import torch
 import transformers as hf
 
 from benchmarks.layers import LAYERS, LLAMA_3_8B, Layers
@@ -34,6 +35,22 @@ def scratch(lowered, target):
 )
 def test_a_call(name, target, device):
     assert 0 < scratch(LAYERS[name].lower(device), target) <= MOST_SCRATCH[name][target]
+
+
+@pytest.mark.parametrize("offload", [False, pytest.param(True, marks=pytest.mark.sweep)])
+def test_llama_3_8b_trains_on_eight_chips(offload, target, devices_of):
+    with torch.device("meta"):
+        config = hf.LlamaConfig(**LLAMA_3_8B | {"num_hidden_layers": 32, "use_cache": False})
+        model = hf.LlamaForCausalLM(config).bfloat16().train()
+    model.activation_checkpointing_enable()
+    chip = "v6e" if target == "v5e" else target
+    mesh = jax.sharding.Mesh(np.array(devices_of(f"{chip}-8")), ("data",))
+    step = JittableModule(model, mesh=mesh, sharding="auto", strict=True).train_step(
+        lambda model, ids: model(ids, labels=ids).loss, optax.adamw(1e-4), offload=offload
+    )
+    memory = step.lower(torch.ones(8, 8192, dtype=torch.long)).compile().memory_analysis()
+    assert memory.temp_size_in_bytes <= (8 if offload else 10) * GIB
+    assert (memory.host_temp_size_in_bytes >= 2 * GIB) == offload
 
 
 @pytest.mark.sweep

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from torch_bridge import BridgeError, JittableModule
-from torch_bridge.ir.graph import moved, subgraphs
+from torch_bridge.ir.graph import gate, moved, subgraphs
 
 aten = torch.ops.aten
 slow = pytest.mark.slow
@@ -107,6 +107,15 @@ def test_a_block_that_ends_in_a_maximum():
         model = nn.Sequential(nn.Linear(64, 64), *(make() for _ in range(depth))).double()
         for remat in (False, True):
             agrees_with_eager(model, squares, (torch.randn(32, 64).double(),), remat=remat)
+
+
+@slow
+def test_a_gradient_inside_the_loss_is_no_checkpoint():
+    def penalty(model, x):
+        x = x.clone().requires_grad_()
+        return torch.autograd.grad(model(x).sum(), x, create_graph=True)[0].square().mean()
+
+    assert not count(agrees_with_eager(mlp(), penalty, (torch.randn(3, 4),))["scan"], gate)
 
 
 def test_offloading():

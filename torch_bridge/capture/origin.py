@@ -16,12 +16,12 @@ _MODULE_CALL = torch_private.call_module.__code__
 
 
 def origin(
-    outermost: CodeType, module_names: dict[int, str], repeats: dict[int, int]
+    outermost: CodeType, module_names: dict[int, str], repeats: dict[int, int] | None = None
 ) -> dict[str, Any]:
     """A node's "where", "scope" and marks of checkpointing, from the frames inside `outermost`.
 
-    `repeats` numbers the steps of a backward pass that turn grad mode on. Activation checkpointing
-    does that to run a block again, whoever has written it.
+    In the call's backward pass, `repeats` numbers the steps that turn grad mode on. Activation
+    checkpointing does that to run a block again, whoever has written it.
     """
     meta: dict[str, Any] = {}
     frame: FrameType | None = sys._getframe(1)
@@ -42,7 +42,7 @@ def origin(
     found = user or layer
     where = f"{found.f_code.co_filename}:{found.f_lineno}" if found else "the backward pass"
     meta.update(where=where, scope=scope or "")
-    if (step := torch_private.current_node()) is not None:
+    if repeats is not None and (step := torch_private.current_node()) is not None:
         number = torch_private.node_number(step)()
         if torch.is_grad_enabled():
             repeats.setdefault(number, len(repeats) + 1)

@@ -39,7 +39,7 @@ class Recorder:
     """Appends nodes, and keeps the correspondence between tensors and nodes."""
 
     def __init__(
-        self, evaluate: Evaluator, origin: Callable[[], dict[str, Any]], shape_env: Any = None
+        self, evaluate: Evaluator, origin: Callable[..., dict[str, Any]], shape_env: Any = None
     ) -> None:
         self.graph = fx.Graph()
         self.fake_mode = torch_private.FakeTensorMode(

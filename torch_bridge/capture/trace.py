@@ -118,7 +118,7 @@ def capture(request: Request) -> Trace:
             return request.value_of(number, (given if number < len(given) else real[0])[number])
 
         evaluate = Evaluator(value_of if request.value_of else None, seed)
-        here = functools.partial(origin, _record.__code__, names, {})
+        here = functools.partial(origin, _record.__code__, names)
         recorder = Recorder(evaluate, here, request.shape_env)
         token = _active.set(True)
         grad = torch.is_grad_enabled()
@@ -217,6 +217,7 @@ def _record_backward(
 ) -> Backward:
     recorder, inputs = tracer.recorder, tracer.inputs
     recorder.is_limited = False
+    recorder.origin = functools.partial(recorder.origin, repeats={})
     last = next(iter(reversed(recorder.graph.nodes)))
     writes = [len(cell.regions) for cell in inputs.cells.values()]
     gradients: dict[int, fx.Node] = {}

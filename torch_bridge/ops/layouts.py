@@ -11,8 +11,8 @@ from torch_bridge.targets import Target
 
 
 def constrained(target: Target, value: Array, layout: PartitionSpec) -> Array:
-    """The value in that layout, unless a caller's `shard_map` has taken the mesh in hand."""
-    if target.mesh is None or jax.sharding.get_abstract_mesh().manual_axes:
+    """The value in that layout. An export's target has no mesh, whatever its wrapper has."""
+    if target.mesh is None:
         return value
     return jax.lax.with_sharding_constraint(value, NamedSharding(target.mesh, layout))
 

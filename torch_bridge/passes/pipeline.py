@@ -18,11 +18,12 @@ from torch_bridge.passes.chunked_loss import chunk_losses
 from torch_bridge.passes.constraints import constrain_activations
 from torch_bridge.passes.dump import dumper
 from torch_bridge.passes.epilogues import fuse_epilogues
+from torch_bridge.passes.gates import finish_blocks, offload_block_inputs, split_block_inputs
 from torch_bridge.passes.hoist import hoist
 from torch_bridge.passes.partition import rewritten
 from torch_bridge.passes.precision import multiply_in_bfloat16, quantize_weights
 from torch_bridge.passes.products import prepare_products
-from torch_bridge.passes.remat import finish_blocks, offload_block_inputs, rematerialize
+from torch_bridge.passes.remat import rematerialize
 from torch_bridge.passes.rounding import keep_rounding
 from torch_bridge.passes.routing import route_on_each_device
 from torch_bridge.passes.scan import scan_layers
@@ -60,6 +61,9 @@ PASSES = {
     "routing": Pass(route_on_each_device, on_mesh=True, targeted=True, alone=False),
     "constraints": Pass(constrain_activations, on_mesh=True, targeted=True, alone=False),
     "remat": Pass(rematerialize, on_mesh=True, in_steps=True),
+    "split_inputs": Pass(
+        split_block_inputs, on_mesh=True, targeted=True, alone=False, in_steps=True
+    ),
     "offload": Pass(offload_block_inputs, on_mesh=True, in_steps=True),
     "scan": Pass(scan_layers, on_mesh=True, targeted=True, in_steps=True),
     "block_order": Pass(finish_blocks, on_mesh=True, in_steps=True),

@@ -3,7 +3,6 @@
 The blocks are those that `remat=` chose, and those that the model's own backward pass repeats.
 """
 
-import itertools
 import operator
 from collections.abc import Container
 from typing import Any
@@ -15,12 +14,9 @@ from torch_bridge.ir.graph import (
     add_node,
     ancestors,
     gate,
-    moved,
-    output_node,
     pruned,
     pullback,
 )
-from torch_bridge.ops.scanning import unstacked
 from torch_bridge.passes.editing import Editor
 from torch_bridge.passes.partition import forward_nodes, gradient_nodes
 
@@ -128,34 +124,3 @@ def _recompute(span: list[fx.Node], dropped: set[fx.Node], gradients: set[fx.Nod
     gradients.update(copies[node] for node in arriving if node in copies)
     for user in span:
         user.args, user.kwargs = fx.map_arg((user.args, user.kwargs), lambda n: copies.get(n, n))
-
-
-def offload_block_inputs(graph: fx.Graph, weights: Any = ()) -> fx.Graph:
-    """Keeps what enters one recomputed block in the host's memory, until that block needs it."""
-    early = set(forward_nodes(graph))
-    for wait in graph.find_nodes(op="call_function", target=gate):
-        for node in [x for x in wait.all_input_nodes if x in early]:
-            if sum(user.target is gate for user in node.users) == 1:
-                away = Editor(min(node.users)).like(moved, node, True)
-                wait.replace_input_with(node, Editor(wait).like(moved, away, False))
-    return graph
-
-
-def finish_blocks(graph: fx.Graph, weights: Any = ()) -> fx.Graph:
-    """Has a recomputed block wait until the one before has given its weights their gradients."""
-    waits, last = graph.find_nodes(op="call_function", target=gate), output_node(graph)
-    # Those of scanned layers are rows of a stack, which is there already.
-    results = [
-        node
-        for node in last.all_input_nodes
-        if len(node.users) == 1 and node.target is not unstacked
-    ]
-    for earlier, wait in itertools.pairwise(sorted(waits)):
-        done = [node for node in results if earlier < node < wait]
-        first = len(wait.args[0])
-        wait.args = ([*wait.args[0], *done],)
-        wait.meta["spec"] = [node.meta["spec"] for node in wait.args[0]]
-        for position, node in enumerate(done, first):
-            given = Editor(wait.next).add(operator.getitem, node.meta["spec"], wait, position)
-            last.replace_input_with(node, given)
-    return graph

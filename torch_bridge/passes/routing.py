@@ -67,7 +67,7 @@ class _Order:
         require(len(shape(ids)) == 1 and not dtype(ids).is_floating_point and len(parts) == 2)
         require(not named(sort)["descending"] and dtype(ids).itemsize >= 4)
         self._keys, self._perm, (self._rows,) = parts[0], parts[1], shape(ids)
-        self._ends: Any = None
+        self._ends: list[fx.Node] = []
         self.places = {self._perm: self._rows}  # With the number of rows that each points into.
         self._sorted, self._exits = {self._keys}, set[fx.Node]()
         pending, seen = [self._keys, self._perm], set[fx.Node]()
@@ -76,8 +76,8 @@ class _Order:
                 if not _is_blank(user) and self._follow(user, source):
                     seen.add(user)
                     pending.append(user)
-        require(self._ends is not None and self._sorted.issuperset(self._ends.users))
-        require(all(map(_grouped, self._ends.users)))
+        require(len(self._ends) == 1 and self._sorted.issuperset(self._ends[0].users))
+        require(all(map(_grouped, self._ends[0].users)))
         for node in (self._sorted | self._exits) - {self._keys}:
             self._require_whole(node)
 
@@ -107,8 +107,8 @@ class _Order:
         ids, self.experts, *limits = node.args
         require(ids is self._keys or (kind(ids) == "_to_copy" and ids.args[0] is self._keys))
         require(limits == [0, self.experts - 1] and self.experts > 1 and dtype(ids).itemsize >= 4)
-        require(self._ends is None and [kind(user) for user in node.users] == ["cumsum"])
-        (self._ends,) = node.users
+        require([kind(user) for user in node.users] == ["cumsum"])
+        self._ends += node.users
 
     def _is_by_rows(self, node: Any, source: fx.Node) -> bool:
         if node.target is operator.getitem:
@@ -127,7 +127,7 @@ class _Order:
         """No node may take rows in the sorted order together with rows in another."""
         if grouped := _grouped(node):
             x, matrices, ends = grouped[1][:3]
-            require(ends is self._ends and matrices not in self._sorted)
+            require(ends in self._ends and matrices not in self._sorted)
             require(len(shape(x)) == 2 and shape(matrices)[:-2] == (self.experts,))
             require(
                 self._sorted.issuperset([x, *(node.args[3] if node.target is pullback else ())])

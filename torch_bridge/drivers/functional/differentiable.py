@@ -1,5 +1,6 @@
 """A trace as a JAX function whose gradient is the backward pass that PyTorch runs for it."""
 
+import dataclasses
 import time
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
@@ -17,7 +18,7 @@ from torch_bridge.errors import BridgeError
 from torch_bridge.ir.graph import inputs_of, outputs_of
 from torch_bridge.mends import mended
 from torch_bridge.passes import partition
-from torch_bridge.passes.pipeline import before_partition
+from torch_bridge.passes.pipeline import PASSES, before_partition
 from torch_bridge.stages.compiler import Compiler
 from torch_bridge.targets import Target
 from torch_bridge.xla import residents
@@ -152,6 +153,9 @@ class Differentiable:
 def _target(compiler: Compiler) -> Target:
     """The caller may split a program over several devices, and XLA cannot split a kernel."""
     target, place = compiler.target().without_options(), compiler.placement
+    # The caller's arrays may lie on another mesh than the wrapper's, or inside a shard_map.
+    passes = tuple(name for name in target.passes if PASSES[name].alone)
+    target = dataclasses.replace(target, passes=passes)
     alone = place.is_absent or jax.device_count() == 1
     whole = alone or place.mesh is not None or compiler.options.kernels == "pallas"
     return target if whole else target.within_xla()
