@@ -98,7 +98,47 @@ def test_language_models(kind, mesh):
     wrapper, tolerance = {"mesh": MESHES[mesh](), "sharding": "auto"}, {"rtol": 1e-3, "atol": 1e-5}
     assert is_routed(agrees_with_eager(model, next_token_loss, (ids,), wrapper, tolerance))
     fast, options = JittableModule(copy.deepcopy(model).eval(), **wrapper), {"max_new_tokens": 3}
-    same(fast.generate(ids, **options), model.eval().generate(ids, **options))
+    with graphs() as seen:
+        same(fast.generate(ids, **options), model.eval().generate(ids, **options))
+    assert is_routed(seen)
+
+
+def test_rows_that_are_read_back_by_the_inverse_order():
+    model, ids = (
+        causal("mixtral", num_hidden_layers=1, num_local_experts=4),
+        torch.randint(3, 61, (4, 5)),
+    )
+    with torch.no_grad(), graphs() as seen:
+        same(
+            JittableModule(model, mesh=square_mesh(), sharding="auto")(ids).logits,
+            model(ids).logits,
+        )
+    assert is_routed(seen)
+
+
+PIECEWISE = {
+    "weighted": (lambda r, w: (r * w[..., None]).sum(1).tanh(), True),
+    "over_the_piece": (lambda r, w: r.sum(1) * w.sum(0)[0], False),
+    "larger": (lambda r, w: (r[..., None] * r[:, :, None]).sum((1, 2)), False),
+    "by_position": (lambda r, w: r.sum(1) * torch.arange(len(r))[:, None], False),
+}
+
+
+@slow
+@pytest.mark.parametrize("name", PIECEWISE)
+def test_work_on_pieces_of_the_batch(name):
+    """transformers weighs the experts' results so, once they are large."""
+    work, is_joined = PIECEWISE[name]
+
+    def forward(m, x):
+        rows, weights = m.rows(x).view(-1, 2, 3), m.weights(x)
+        return torch.cat([work(*pair) for pair in zip(rows.split(5), weights.split(5))])
+
+    model = Lambda(forward, rows=nn.Linear(4, 6), weights=nn.Linear(4, 2))
+    graph = agrees_with_eager(model, squares, (torch.randn(16, 4),), {"mesh": line_mesh()})[
+        "rejoin"
+    ]
+    assert any(node.target is torch.ops.aten.cat.default for node in graph.nodes) != is_joined
 
 
 @slow

@@ -23,6 +23,7 @@ from torch_bridge.passes.hoist import hoist
 from torch_bridge.passes.partition import rewritten
 from torch_bridge.passes.precision import multiply_in_bfloat16, quantize_weights
 from torch_bridge.passes.products import prepare_products
+from torch_bridge.passes.rejoin import rejoin_pieces
 from torch_bridge.passes.remat import rematerialize
 from torch_bridge.passes.rounding import keep_rounding
 from torch_bridge.passes.routing import route_on_each_device
@@ -58,6 +59,7 @@ PASSES = {
     "hoist": Pass(hoist),
     "epilogues": Pass(fuse_epilogues),
     "rounding": Pass(keep_rounding, on_mesh=True, symbolic=True),
+    "rejoin": Pass(rejoin_pieces, on_mesh=True, alone=False),
     "routing": Pass(route_on_each_device, on_mesh=True, targeted=True, alone=False),
     "constraints": Pass(constrain_activations, on_mesh=True, targeted=True, alone=False),
     "remat": Pass(rematerialize, on_mesh=True, in_steps=True),

@@ -32,12 +32,30 @@ def route_on_each_device(graph: fx.Graph, weights: Any, target: Target) -> fx.Gr
     if not sorts or shards * copies != target.mesh.size or target.mesh.size == 1:
         return graph
     for sort in sorts:
+        _scatter_back(sort)
         with contextlib.suppress(Opaque):
             order = _Order(sort)
             require(order.experts % copies == 0)
             require(all(count % shards == 0 for count in order.places.values()))
             order.rewrite(target, copies)
     return pruned(graph)
+
+
+def _scatter_back(sort: fx.Node) -> None:
+    """Rows that are read by the inverse of the order are rows that are written by the order."""
+    for perm in [user for user in sort.users if user.args[1] == 1]:
+        for inverse in list(perm.users):
+            _, index, rows = _subscript(inverse) or (None, None, None)
+            counts = rows and kind(rows) == "arange" and rows.args == shape(perm) == shape(inverse)
+            if not (counts and index is perm and not named(inverse).get("accumulate")):
+                continue
+            for node in list(inverse.users):
+                x, by, written = _subscript(node) or (None, None, None)
+                if by is inverse and written is None and shape(x) == shape(node):
+                    zeros = Editor(node).full(node.meta["spec"], 0)
+                    node.target, node.args = aten.index_copy.default, (zeros, 0, perm, x)
+            if not inverse.users:
+                sort.graph.erase_node(inverse)
 
 
 def _is_blank(node: fx.Node) -> bool:

@@ -28,7 +28,16 @@ PORTABLE = Target(
     lacks={},
     passes=(
         *("simplify", "shared_heads", "used_rows", "attention", "rounding"),
-        *("routing", "constraints", "chunked_loss", "remat", "split_inputs", "scan", "block_order"),
+        *(
+            "rejoin",
+            "routing",
+            "constraints",
+            "chunked_loss",
+            "remat",
+            "split_inputs",
+            "scan",
+            "block_order",
+        ),
     ),
     kernels=(),
     asked_kernels=(),
