@@ -108,6 +108,8 @@ def distance(gradients, reference):
 @pytest.mark.parametrize("name", [n for n in architectures.ARCHITECTURES if "transformers." in n])
 def test_deep_architectures(name):
     """By its name, each takes some of the options."""
+    if "Nystromformer" in name:
+        pytest.skip("it can be called only eagerly")
     with mock.patch.dict(architectures.SMALL, dict.fromkeys(DEPTHS.split(), 6)):
         try:
             model, _, inputs = architectures.ARCHITECTURES[name]()
@@ -124,8 +126,9 @@ def test_deep_architectures(name):
     reference, batch = copy.deepcopy(model), list(inputs.values())
     want = loss_fn(reference, *batch)
     want.backward()
-    mesh = jax.make_mesh((2, 2), ("data", "model"), devices=jax.devices()[:4])
-    options = {"mesh": mesh, "sharding": "auto"} if len(name) % 2 else {}
+    if not any(p.grad is not None and p.grad.any() for p in reference.parameters()):
+        pytest.skip("its last ReLU is off, so eager's gradient is zero")
+    options = {"mesh": square_mesh(), "sharding": "auto"} if len(name) % 2 else {}
     with small_chunks():
         fast = JittableModule(model, **options)
         loss, got = gradients_of(fast, loss_fn, batch, remat=len(name) % 3 > 0)

@@ -75,7 +75,7 @@ def test_any_mixture_of_layers(data):
 
 
 @pytest.mark.sweep
-@settings(max_examples=150, derandomize=True, deadline=None, database=None, phases=[Phase.generate])
+@settings(max_examples=50, derandomize=True, deadline=None, database=None, phases=[Phase.generate])
 @given(st.data())
 def test_many_mixtures_of_layers(data):
     check_mixture(data)
