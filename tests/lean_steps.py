@@ -5,7 +5,6 @@ import copy
 from unittest import mock
 
 import jax
-import numpy as np
 import optax
 import torch
 from helpers import same
@@ -13,6 +12,7 @@ from helpers import same
 from torch_bridge import JittableModule
 from torch_bridge.ops.scanning import scan
 from torch_bridge.passes import chunks, pipeline
+from torch_bridge.state.convert import copy_to_torch
 
 
 def square_mesh():
@@ -44,8 +44,7 @@ def gradients_of(fast, loss_fn, batch, **options):
     """What a step returns, and the gradients, which this optimizer keeps."""
     step = fast.train_step(loss_fn, optax.chain(optax.trace(0.0), optax.scale(0)), **options)
     result = step(*batch)
-    found = step.opt_state[0].trace.items()
-    return result, {name: torch.from_numpy(np.array(x, np.float64)) for name, x in found}
+    return result, {name: copy_to_torch(x) for name, x in step.opt_state[0].trace.items()}
 
 
 def agrees_with_eager(model, loss_fn, batch, wrapper=None, tolerance=None, **options):
@@ -61,7 +60,7 @@ def agrees_with_eager(model, loss_fn, batch, wrapper=None, tolerance=None, **opt
     assert gradients.keys() == trained.keys()
     for name, p in trained.items():
         eager = torch.zeros_like(p) if p.grad is None else p.grad
-        same(gradients[name].to(p.dtype), eager, where=name, **tolerance or {})
+        same(gradients[name], eager, where=name, **tolerance or {})
     same(dict(fast.state_dict()), dict(reference.state_dict()), **tolerance or {})
     return seen
 

@@ -221,7 +221,8 @@ class _Experts:
     def outer(self, left: Array, right: Array, ends: Array) -> Array:
         def own(start: Array, ends: Array, left: Array, right: Array) -> Array:
             sums = self.way.outer(self._deal(left, start), self._deal(right, start), ends)
-            return lax.psum(widen(sums), self._others).astype(sums.dtype)
+            total = lax.psum(widen(sums), self._others)
+            return total.astype(sums.dtype)
 
         return self._map(own, ends, left, right, rank=3)
 

@@ -47,8 +47,8 @@ class Pass(NamedTuple):
 
 PASSES = {
     "simplify": Pass(simplify, on_mesh=True),
-    "chunked_loss": Pass(chunk_losses, on_mesh=True, targeted=True, in_steps=True),
     "shared_heads": Pass(share_heads),
+    "chunked_loss": Pass(chunk_losses, on_mesh=True, targeted=True, in_steps=True),
     "used_rows": Pass(keep_used_rows),
     "attention": Pass(fuse_attention, on_mesh=True, targeted=True),
     "batch_norm": Pass(fold_batch_norm),
