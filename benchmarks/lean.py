@@ -5,7 +5,6 @@
 Each workload runs as it is, and with one of the two passes skipped. Scratch is XLA's plan.
 """
 
-import argparse
 import copy
 import functools
 from typing import Any
@@ -16,7 +15,7 @@ import transformers as hf
 
 import torch_bridge as tb
 from benchmarks.timing import interleaved, seconds, write_json
-from benchmarks.training import RATE, Problem, loss_fn
+from benchmarks.training import RATE, Problem, loss_fn, parse
 from benchmarks.training import WORKLOADS as SMALL
 
 SKIPPED = {"default": (), "unrolled": "scan", "all logits": "chunked_loss"}
@@ -58,13 +57,7 @@ def measure(name: str, rounds: int) -> dict[str, Any]:
 
 def main() -> None:
     """Measure and report."""
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("workloads", nargs="*", help=f"of {', '.join(WORKLOADS)}; by default all")
-    parser.add_argument("--rounds", type=int, default=4)
-    parser.add_argument("--json")
-    options = parser.parse_args()
-    if unknown := set(options.workloads) - WORKLOADS.keys():
-        parser.error(f"there is no workload {min(unknown)}")
+    options = parse(__doc__, WORKLOADS)
     print(f"{'':32}{'compile s':>12}{'scratch MB':>12}{'x time':>12}")
     results = {}
     for name in options.workloads or WORKLOADS:

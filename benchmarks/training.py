@@ -100,15 +100,21 @@ def measure(name: str, rounds: int) -> dict[str, Any]:
     }
 
 
-def main() -> None:
-    """Measure and report."""
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("workloads", nargs="*", help=f"of {', '.join(WORKLOADS)}; by default all")
+def parse(doc: str, workloads: dict[str, Any]) -> argparse.Namespace:
+    """The command line of a benchmark of train steps."""
+    parser = argparse.ArgumentParser(description=doc.partition("\n")[0])
+    parser.add_argument("workloads", nargs="*", help=f"of {', '.join(workloads)}; by default all")
     parser.add_argument("--rounds", type=int, default=4)
     parser.add_argument("--json")
     options = parser.parse_args()
-    if unknown := set(options.workloads) - WORKLOADS.keys():
+    if unknown := set(options.workloads) - workloads.keys():
         parser.error(f"there is no workload {min(unknown)}")
+    return options
+
+
+def main() -> None:
+    """Measure and report."""
+    options = parse(__doc__, WORKLOADS)
     columns = "step ms", "x eager", "x fused", "first step s", "MB donated", "MB without"
     print(f"{'':16}" + "".join(f"{column:>14}" for column in columns))
     results = {}

@@ -213,5 +213,8 @@ class ChunkLoop:
         )
         total = self._summed(parts, 1 if keeps_classes else None)
         count = math.prod(shape(node.args[0])) // math.prod(shape(node))
-        mean = lambda: self._outside.like(aten.div.Tensor, total(), count)  # noqa: E731
+
+        def mean() -> fx.Node:
+            return self._outside.like(aten.div.Tensor, total(), count)
+
         self._leave(node, mean if kind(node) == "mean" else total)

@@ -9,14 +9,7 @@ from typing import Any
 
 from torch import fx
 
-from torch_bridge.ir.graph import (
-    Spec,
-    add_node,
-    ancestors,
-    gate,
-    pruned,
-    pullback,
-)
+from torch_bridge.ir.graph import Spec, add_node, ancestors, gate, pruned, pullback
 from torch_bridge.passes.editing import Editor
 from torch_bridge.passes.partition import forward_nodes, gradient_nodes
 
