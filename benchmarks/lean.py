@@ -16,7 +16,6 @@ import transformers as hf
 import torch_bridge as tb
 from benchmarks.timing import interleaved, seconds, write_json
 from benchmarks.training import RATE, Problem, loss_fn, parse
-from benchmarks.training import WORKLOADS as SMALL
 
 SKIPPED = {"default": (), "unrolled": "scan", "all logits": "chunked_loss"}
 
@@ -31,7 +30,7 @@ def _smollm(batch: int, length: int, checkpoints: bool) -> Problem:
     return model.train(), {"input_ids": ids, "labels": ids}
 
 
-WORKLOADS = SMALL | {
+WORKLOADS = {
     "smollm_4x256": functools.partial(_smollm, 4, 256, False),
     "smollm_4x256_remat": functools.partial(_smollm, 4, 256, True),
 }

@@ -13,11 +13,11 @@ import torch
 from helpers import same, same_state
 from language_models import VOCABULARY, causal
 from lean_steps import gradients_of, graphs, rounds, small_chunks, square_mesh
-from other_targets import ACCELERATORS, running_as
+from other_targets import ACCELERATORS, operations_on, running_as
 from torch.utils._pytree import tree_leaves
 from training_models import eager_losses
 
-from torch_bridge import JittableModule
+from torch_bridge import JittableModule, from_pretrained
 from torch_bridge.passes import attention
 
 DEPTHS = "num_hidden_layers n_layer n_layers num_layers encoder_layers decoder_layers"
@@ -64,6 +64,36 @@ def test_all_of_it_on_a_square_mesh(name):
     same(losses, eager_losses(reference, next_token_loss, theirs, batches))
     same_state(fast, reference)
     assert len(rounds(seen["scan"])) == 3  # The layers, the loss, and the layers' gradients.
+
+
+@slow
+def test_adapters_on_a_model_that_was_loaded_to_its_shards(tmp_path):
+    base, batches = causal(**EVEN), [padded() for _ in range(2)]
+    base.save_pretrained(tmp_path)
+    torch.manual_seed(1)
+    reference = with_adapters(type(base).from_pretrained(tmp_path)).train()
+    torch.manual_seed(1)
+    placed = {"mesh": square_mesh(), "sharding": "auto"}
+    fast = from_pretrained(type(base), tmp_path, prepare=with_adapters, **placed).train()
+    fast.activation_checkpointing_enable()
+    step = fast.train_step(next_token_loss, optax.sgd(0.02))
+    theirs = torch.optim.SGD(reference.parameters(), 0.02)
+    losses = torch.stack([step(*batch) for batch in batches])
+    same(losses, eager_losses(reference, next_token_loss, theirs, batches))
+    same_state(fast, reference)
+    name = "base_model.model.model.layers.0.self_attn.q_proj.base_layer.weight"
+    assert fast.params[name].sharding.spec[0] == "model" and fast._model.get_parameter(name).is_meta
+
+
+@slow
+@pytest.mark.parametrize("name", ["dense", "experts"])
+def test_it_lowers_for_a_tpu_without_doubles(name):
+    mesh = jax.sharding.AbstractMesh((2, 2), ("data", "model"))
+    fast = JittableModule(MODELS[name]().train(), mesh=mesh, sharding="auto")
+    step = fast.train_step(next_token_loss, optax.adamw(1e-3), remat=True, offload=True)
+    with small_chunks():
+        text = step.lower(*padded()).as_text()
+    assert text.count("stablehlo.while") == 3 and not operations_on("f64", text)
 
 
 @pytest.mark.parametrize(

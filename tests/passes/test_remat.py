@@ -3,7 +3,7 @@
 import optax
 import pytest
 import torch
-from helpers import Lambda, mlp
+from helpers import Lambda, grads, mlp, pair, same
 from language_models import causal
 from lean_steps import agrees_with_eager, graphs, scratch
 from torch import nn
@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 from torch_bridge import BridgeError, JittableModule
 from torch_bridge.ir.graph import gate, moved, subgraphs
+from torch_bridge.stages.compiler import Compiler
 
 aten = torch.ops.aten
 slow = pytest.mark.slow
@@ -89,6 +90,24 @@ def test_memory_is_that_of_a_few_blocks(way, skipped):
     remat = way == "remat" and "blocks.*"
     # Without it, each of the twelve blocks keeps one or two such.
     assert scratch(model, squares, batch, {"skip_passes": skipped}, remat=remat) < 6 * hidden
+
+
+@slow
+@pytest.mark.parametrize("way", ["checkpoint", "reentrant"])
+def test_backward_saves_memory_too(way, monkeypatch):
+    plans, compile = [], Compiler.compile
+
+    def noted(compiler, lowered):
+        executable = compile(compiler, lowered)
+        plans.append(executable.planned_bytes)
+        return executable
+
+    monkeypatch.setattr(Compiler, "compile", noted)
+    (fast, reference), x = pair(network(way, 12, width=32)), torch.randn(1024, 32)
+    for model in (fast, reference):
+        squares(model, x).backward()
+    same(grads(fast), grads(reference))
+    assert max(plans) < 8 * 1024 * 32 * 16 * 4
 
 
 @slow

@@ -8,7 +8,7 @@ A node's `meta` holds:
 - "stream", on a node that draws random numbers: which stream of the call's key it uses. In the
   body of a scan it is a tuple, with one for each round.
 - "checks": a node in its subgraph has a condition.
-- "nested": a copy of it is in the subgraph of a branch or a loop, and it is itself dead.
+- "nested": a copy of it has its condition, as in the subgraph of a branch or a loop.
 - "layout": its result's PartitionSpec on a mesh. "batch": its `Split` by the examples.
 - "repeats": which of the model's own recomputations has it. "after": how many of those the backward
   pass has begun. "offloads": `save_on_cpu` made it.

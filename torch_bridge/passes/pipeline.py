@@ -42,7 +42,7 @@ class Pass(NamedTuple):
     symbolic: bool = False  # Whether it takes symbolic sizes.
     targeted: bool = False  # Whether `run` takes the target as well.
     alone: bool = True  # Whether it runs on one device.
-    in_steps: bool = False  # Whether it runs only on the joint graph of a train step.
+    in_steps: bool = False  # Whether it is for a graph with gradients, and a driver has to add it.
 
 
 PASSES = {
@@ -70,6 +70,8 @@ PASSES = {
     "scan": Pass(scan_layers, on_mesh=True, targeted=True, in_steps=True),
     "block_order": Pass(finish_blocks, on_mesh=True, in_steps=True),
 }
+IN_STEPS = [name for name, one in PASSES.items() if one.in_steps and name != "offload"]
+IN_BACKWARD = ["remat", "block_order"]
 # Each is called with a name and a graph: "captured" before the first pass, then each pass's.
 observers: list[Callable[[str, fx.Graph], None]] = []
 
@@ -81,11 +83,11 @@ def require_known(options: Options) -> None:
 
 
 def chosen(
-    target: Target, options: Options, has_weights: bool = True, step: Collection[str] | None = None
+    target: Target, options: Options, has_weights: bool = True, added: Collection[str] = ()
 ) -> list[str]:
-    """The names of the passes that run, in order. A train step gives those that it adds."""
+    """The names of the passes that run, in order. Those for gradients have to be `added`."""
     names = {*target.passes, *([options.precision, "hoist"] if options.precision else [])}
-    names = {n for n in names if not PASSES[n].in_steps} if step is None else names | {*step}
+    names = {name for name in names if not PASSES[name].in_steps} | {*added}
     if Kernel.PALLAS in target.kernels:  # Its kernels take products as they were captured.
         names = names - {"products"} | {"epilogues"}
     if not has_weights:
@@ -99,9 +101,9 @@ def chosen(
 
 def optimize(
     graph: fx.Graph, target: Target, options: Options, weights: Container[Any] = (),
-    step: Collection[str] | None = None,
+    added: Collection[str] = (),
 ) -> fx.Graph:  # fmt: skip
-    """A faster graph with the same outputs. `step` is as for `chosen`.
+    """A faster graph with the same outputs. `added` is as for `chosen`.
 
     `weights` are the sources that seldom change. Work on them alone may be replaced by a
     placeholder whose source is a `Derived`.
@@ -116,7 +118,7 @@ def optimize(
     specs = (node.meta.get("spec") for node in graph.nodes)
     fixed = all(type(n) is int for spec in specs if isinstance(spec, Spec) for n in spec.shape)
     graph = after("captured", pruned(graph))
-    for name in chosen(target, options, bool(weights), step):
+    for name in chosen(target, options, bool(weights), added):
         if fixed or PASSES[name].symbolic:
             graph = after(name, _throughout(PASSES[name], graph, weights, target))
     return graph

@@ -4,7 +4,7 @@ The blocks are those that `remat=` chose, and those that the model's own backwar
 """
 
 import operator
-from collections.abc import Container
+from collections.abc import Container, Iterator
 from typing import Any
 
 from torch import fx
@@ -24,7 +24,9 @@ def _is_tensor(node: fx.Node) -> bool:
 
 def rematerialize(graph: fx.Graph, weights: Any = ()) -> fx.Graph:
     """Keeps only what enters a checkpointed block, and computes the rest again for its gradient."""
-    early = {node: _block_of(node) for node in forward_nodes(graph)}
+    gradients = gradient_nodes(graph)
+    nodes = [*forward_nodes(graph), *_own_repeats(graph, gradients)]
+    early = {node: _block_of(node) for node in nodes}
     blocks: dict[Any, set[fx.Node]] = {}
     for node, block in early.items():
         if block is not None:
@@ -32,7 +34,6 @@ def rematerialize(graph: fx.Graph, weights: Any = ()) -> fx.Graph:
     if not blocks:
         return graph
     _part_views(early)
-    gradients = gradient_nodes(graph)
     for (origin, number), members in reversed(blocks.items()):
         dropped = {node for node in members if not _is_kept(node, early)}
         users = {user for node in dropped for user in node.users if user not in early}
@@ -43,6 +44,16 @@ def rematerialize(graph: fx.Graph, weights: Any = ()) -> fx.Graph:
             span = _span(min(users), max(users), gradients)
             _recompute(span, dropped | _met_results(span, members, dropped), gradients)
     return pruned(graph)
+
+
+def _own_repeats(graph: fx.Graph, gradients: set[fx.Node]) -> Iterator[fx.Node]:
+    """What the model repeats and no earlier node has, as in a backward pass without its forward."""
+    reached = 0  # The last repeat whose gradients have begun.
+    for node in graph.nodes:
+        if node in gradients:
+            reached = node.meta.get("after", reached)
+        elif node.meta.get("repeats") == node.meta.get("after", 0) > reached:
+            yield node
 
 
 def _part_views(early: dict[fx.Node, Any]) -> None:
@@ -114,6 +125,8 @@ def _recompute(span: list[fx.Node], dropped: set[fx.Node], gradients: set[fx.Nod
         for node in inside:
             args, kwargs = fx.map_arg((node.args, node.kwargs), lambda n: copies.get(n, n))
             copies[node] = add_node(graph, node.target, args, kwargs, **node.meta)
+            if "guess" not in node.meta:  # The copy has its check, if nothing else needs it.
+                node.meta["nested"] = True
     gradients.update(copies[node] for node in arriving if node in copies)
     for user in span:
         user.args, user.kwargs = fx.map_arg((user.args, user.kwargs), lambda n: copies.get(n, n))

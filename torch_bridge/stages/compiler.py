@@ -90,13 +90,13 @@ class Compiler:
                 )
 
     def computation(
-        self, graph: fx.Graph, weights: Any = (), target: Target | None = None, step: Any = None
+        self, graph: fx.Graph, weights: Any = (), target: Target | None = None, added: Any = ()
     ) -> Computation:
         """A graph after the passes, which `optimize` describes."""
         target = target or self.target()
         graph = with_lacking_on_host(graph, target)
         self._admit(graph)
-        return Computation(optimize(graph, target, self.options, weights, step), target)
+        return Computation(optimize(graph, target, self.options, weights, added), target)
 
     def shared(self, program: Program, computation: Computation, *settings: Any) -> Program:
         """An earlier program that computes the same under the same settings, or else this one."""

@@ -17,7 +17,7 @@ from torch_bridge.drivers.calling.forward import Forward
 from torch_bridge.errors import BridgeError
 from torch_bridge.ir.graph import inputs_of
 from torch_bridge.passes import partition
-from torch_bridge.passes.pipeline import before_partition
+from torch_bridge.passes.pipeline import IN_BACKWARD, before_partition
 from torch_bridge.stages import Call, Program, execute
 from torch_bridge.state.convert import CPU, to_torch
 from torch_bridge.state.slot import torch_version
@@ -74,7 +74,7 @@ class Gradients:
             graph, numbers = partition.backward_graph(
                 self.backward, self._kept, given, set(wanted), whole
             )
-            made = compiler.computation(graph)
+            made = compiler.computation(graph, added=IN_BACKWARD)
             inputs, layout = call.structs(made.inputs), call.core.placement.whole
             program = Program(made, made.target, inputs, layout, made.random)
             self._backward[key] = compiler.shared(program, made), numbers

@@ -16,6 +16,7 @@ from torch_bridge.drivers.training.loss import loss_position, no_gradient
 from torch_bridge.drivers.training.optimizer import Optimizer
 from torch_bridge.ir.graph import outputs_of
 from torch_bridge.passes.partition import joint_graph
+from torch_bridge.passes.pipeline import IN_STEPS
 from torch_bridge.stages import Call
 from torch_bridge.xla.status import Status
 
@@ -67,7 +68,9 @@ class Update:
         if settings.offload:
             require_blocks(graph)
         offloads = settings.offload or any("offloads" in x.meta for x in backward.graph.nodes)
-        self.computation = call.core.compiler.computation(graph, step=["offload"] * offloads)
+        self.computation = call.core.compiler.computation(
+            graph, added=IN_STEPS + ["offload"] * offloads
+        )
         read, self._count = self.computation.inputs, settings.accumulate
         self._parts = Parts(call.core, trace, whole, read, split, self._count) if whole else None
         others = [Write(w.source, w.position) for w in trace.writes if w.source not in names]
