@@ -11,7 +11,10 @@ from unittest import mock
 
 import pytest
 import torch
+from helpers import same
 from torch import nn
+
+from torch_bridge.signature.template import Flattener
 
 VOCABULARY, WIDTH = 64, 32
 IMAGE_TOKEN = 5
@@ -395,6 +398,19 @@ TIMM = [
     ("xcit_nano_12_p8_224", PATCHES),
 ]
 # fmt: on
+
+
+def assert_same_output(got, want):
+    """The same nest of objects, with each tensor's error small against its largest value."""
+    ours, theirs = Flattener(), Flattener()
+    ours.describe(got), theirs.describe(want)
+    same(got, want, rtol=0, atol=1e30)
+    for number, (a, b) in enumerate(zip(ours.tensors, theirs.tensors, strict=True)):
+        rtol = atol = 0
+        if b.is_floating_point() and b.numel():
+            assert not b.isnan().any(), "eager's own result is no reference"
+            rtol, atol = 1e-3, 1e-4 * float(b.where(b.abs() < 1e30, 0).abs().max())
+        same(a, b, rtol=rtol, atol=atol, where=f"tensor {number}")
 
 
 @torch.no_grad()

@@ -12,8 +12,10 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 import graph_checker
 import pytest
 import torch
+from poison import poisoned
 
 from torch_bridge.passes import pipeline
+from torch_bridge.stages import trimming
 
 ON_GPU = os.environ["JAX_PLATFORMS"] != "cpu"
 FOR_ANY_DEVICE = {
@@ -24,6 +26,7 @@ FOR_ANY_DEVICE = {
 }
 
 pipeline.observers.append(graph_checker.check)
+trimming.padded = poisoned
 if ON_GPU:
     torch.backends.cudnn.allow_tf32 = False  # The tolerances are those of float32.
 

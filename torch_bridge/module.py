@@ -14,7 +14,8 @@ from torch import nn
 
 from torch_bridge.capture.trace import is_capturing
 from torch_bridge.compat import torch_private
-from torch_bridge.drivers.calling.calls import functional_call, make_call, precompile, prepare
+from torch_bridge.drivers.calling.calls import functional_call, make_call, prepare
+from torch_bridge.drivers.calling.precompile import precompile
 from torch_bridge.drivers.generation.entry import generate
 from torch_bridge.drivers.torchax import Entries, call_among_torchax, is_involved, is_moved
 from torch_bridge.errors import BridgeError
@@ -61,7 +62,7 @@ class JittableModule(nn.Module):
         checks: Raise on an index or a class out of range, as eager PyTorch does.
         strict: Refuse the slow paths: host operators, value guards and eager calls.
         max_variants: How many programs one set of shapes may need before calls run eagerly.
-        buckets: Pad varying axes up to a few sizes: "auto", or a mapping of the axes.
+        buckets: The axes to pad from the first call on: "auto", or a mapping. False pads none.
         kernels: "auto", "xla" or "pallas": what runs matrix products and attention.
         precision: "bfloat16" to compute products in it, or "int8" to store weights in it.
         cache_dir: A folder for compiled programs. Defaults to $TORCH_BRIDGE_CACHE_DIR.
@@ -72,7 +73,6 @@ class JittableModule(nn.Module):
     _model: nn.Module
     _core: Core
     _jitted: dict[str, Callable[..., Any]]
-    _caller: Any  # `make_call`, or a function like it.
     _entries: Entries | None  # For a module that is used as torchax would have it.
     _like_torchax = False
 
@@ -118,13 +118,9 @@ class JittableModule(nn.Module):
         owner = vars(model).get(torch_private.TRACED_MODULE, model)
         vars(self).update({name: vars(owner)[name] for name in torch_private.TABLES})
         del vars(self)["training"]
-        core, caller = Core(model, options), make_call
-        if options.buckets is not None:
-            from torch_bridge.drivers.buckets.caller import Buckets
-
-            caller = Buckets(core)  # type: ignore[assignment]
+        core = Core(model, options)
         entries = Entries(core) if self._like_torchax or is_moved(model) else None
-        vars(self).update(_model=model, _core=core, _jitted={}, _caller=caller, _entries=entries)
+        vars(self).update(_model=model, _core=core, _jitted={}, _entries=entries)
         vars(self)["forward"] = self._compiled("forward")
 
     def _compiled(self, name: str) -> Callable[..., Any]:
@@ -132,7 +128,7 @@ class JittableModule(nn.Module):
         method = getattr(self._model, name, None) if isinstance(name, str) else None
         if not callable(method):
             raise BridgeError(f"{type(self._model).__name__} has no method {name!r}")
-        call = functools.partial(_call, self._core, self._entries or self._caller, name)
+        call = functools.partial(_call, self._core, self._entries or make_call, name)
         try:
             call.__signature__ = inspect.signature(method)  # type: ignore[attr-defined]
         except (TypeError, ValueError):
@@ -150,7 +146,7 @@ class JittableModule(nn.Module):
 
     def jittable_call(self, method_name: str, /, *args: Any, **kwargs: Any) -> Any:
         """Call a method of the model through its compiled program."""
-        return _call(self._core, self._entries or self._caller, method_name, *args, **kwargs)
+        return _call(self._core, self._entries or make_call, method_name, *args, **kwargs)
 
     def make_jitted(self, key: str) -> None:
         """From now on, `self.<key>(...)` is compiled too."""
@@ -178,20 +174,17 @@ class JittableModule(nn.Module):
 
     def precompile(self, /, *args: Any, **kwargs: Any) -> None:
         """Compile for these arguments without calling; with `buckets=`, for smaller sizes too."""
-        if self._core.options.buckets is not None:
-            self._caller.precompile(args, kwargs)
-        else:
-            precompile(self._core, args, kwargs)
+        precompile(self._core, args, kwargs)
 
     def generate(self, /, *args: Any, **kwargs: Any) -> Any:
         """transformers' `generate`, with decoding on the device over a donated cache."""
         if "generate" in self._jitted:
             return self._jitted["generate"](*args, **kwargs)
-        return generate(self._core, args, kwargs, self._caller)
+        return generate(self._core, args, kwargs)
 
     def lower_generate(self, /, *args: Any, **kwargs: Any) -> list[jax.stages.Lowered]:
         """The programs that `generate` starts with: any encoder's, the prompt's and the loop's."""
-        return generate(self._core, args, kwargs, self._caller, lowers=True)
+        return generate(self._core, args, kwargs, lowers=True)
 
     def train_step(self, loss_fn: Callable[..., Any], optimizer: Any, **options: Any) -> Any:
         """One program for `loss_fn(model, *batch)`, its gradients and an optax optimizer's update.

@@ -5,13 +5,11 @@ import warnings
 
 import pytest
 import torch
-from architectures import ARCHITECTURES
-from helpers import same
+from architectures import ARCHITECTURES, assert_same_output
 from kernel_cases import attention_of
 from other_targets import ACCELERATORS, running_as
 
 from torch_bridge import BridgeWarning, JittableModule
-from torch_bridge.signature.template import Flattener
 
 QUICK = {
     "transformers.BertModel",
@@ -34,19 +32,6 @@ def other_values(value):
     if isinstance(value, tuple):
         return tuple(map(other_values, value))
     return value.flip(0) * 0.9 if value.is_floating_point() else value.flip(0)
-
-
-def assert_same_output(got, want):
-    """The same nest of objects, with each tensor's error small against its largest value."""
-    ours, theirs = Flattener(), Flattener()
-    ours.describe(got), theirs.describe(want)
-    same(got, want, rtol=0, atol=1e30)
-    for number, (a, b) in enumerate(zip(ours.tensors, theirs.tensors, strict=True)):
-        rtol = atol = 0
-        if b.is_floating_point() and b.numel():
-            assert not b.isnan().any(), "eager's own result is no reference"
-            rtol, atol = 1e-3, 1e-4 * float(b.where(b.abs() < 1e30, 0).abs().max())
-        same(a, b, rtol=rtol, atol=atol, where=f"tensor {number}")
 
 
 @pytest.mark.parametrize(

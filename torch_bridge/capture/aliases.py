@@ -13,9 +13,21 @@ import torch
 from torch import fx
 
 from torch_bridge.errors import Untraceable
+from torch_bridge.ir.expressions import Expression, evaluate
 from torch_bridge.ir.graph import Spec, strided_read, strided_write
+from torch_bridge.ir.sizes import Point
 
 aten = torch.ops.aten
+
+
+@dataclasses.dataclass(frozen=True)
+class Formula:
+    """A symbolic argument of a step that outlives its capture."""
+
+    expression: Expression
+
+    def __call__(self, point: Point) -> int:
+        return round(evaluate(self.expression, point))
 
 
 class Step(NamedTuple):
@@ -32,11 +44,14 @@ class Step(NamedTuple):
         """Whether the view is defined by strides over the memory of its base."""
         return self.operator is strided_read
 
-    def apply(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Take this view of a real tensor."""
+    def apply(self, tensor: torch.Tensor, point: Point) -> torch.Tensor:
+        """Take this view of a real tensor. `point` has the values of the symbols."""
+        args: Any = self.args
+        if point:
+            args = fx.node.map_aggregate(args, lambda x: x(point) if type(x) is Formula else x)
         if self.is_strided:
-            return tensor.as_strided(*self.args[1:])
-        view = self.operator(tensor, *self.args, **self.kwargs)
+            return tensor.as_strided(*args[1:])
+        view = self.operator(tensor, *args, **self.kwargs)
         return view if self.item is None else view[self.item]
 
 

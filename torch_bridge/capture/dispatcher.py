@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from torch_bridge.capture import cuda_layers, masked_writes, mutation, special
+from torch_bridge.capture import counts, cuda_layers, masked_writes, mutation, special
 from torch_bridge.capture.tracer import Tracer
 from torch_bridge.capture.witness import LookingAway
 from torch_bridge.compat import torch_private
@@ -16,6 +16,14 @@ from torch_bridge.xla import signals
 
 _UNRECORDED = ("prim", "profiler")
 _DETACH = torch.ops.aten.detach.default
+_SQUEEZES = (torch.ops.aten.squeeze, torch.ops.aten.squeeze_copy)
+
+
+def _guard_squeezed(x: torch.Tensor, dims: Any = None) -> None:
+    """Here alone, torch's short cut for a size of 1 is another result."""
+    dims = range(x.ndim) if dims is None else [dims] if isinstance(dims, int) else dims
+    for dim in dims if x.ndim else ():
+        bool(x.size(dim) == 1)
 
 
 class Dispatcher(Tracer):
@@ -62,6 +70,13 @@ class Dispatcher(Tracer):
         if operator is torch.ops.aten.index.Tensor and masked_writes.applies(args[1]):
             with self._inside(operator):
                 return masked_writes.values_gradient(*args)
+        if self.recorder.pads and operator in counts.HANDLERS and operator not in self._decomposing:
+            with self._inside(operator):
+                counted = counts.HANDLERS[operator](self, *args, **kwargs)
+            if counted is not NotImplemented:
+                return counted
+        if self.recorder.pads and operator.overloadpacket in _SQUEEZES:
+            _guard_squeezed(*args)
         if schema.is_composite and (
             schema.is_view or schema.written or not has_rule(operator, args, kwargs)
         ):

@@ -9,12 +9,15 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from torch_bridge.capture import backward, control_flow, padded_encoder, parallel, whole
+from torch_bridge.capture import averaging, backward, control_flow, padded_encoder, parallel, whole
+from torch_bridge.capture.counts import MOST_LISTED
+from torch_bridge.capture.disguise import disguised, undisguised
 from torch_bridge.capture.recorder import alias_of
 from torch_bridge.capture.tracer import Tracer
-from torch_bridge.capture.values import really
+from torch_bridge.capture.values import concrete, really
 from torch_bridge.compat import torch_private
 from torch_bridge.errors import Untraceable
+from torch_bridge.ir.graph import SYMBOLIC
 from torch_bridge.ir.schemas import map_tensors, tensors_in
 
 _Tensor: Any = Tensor
@@ -43,19 +46,22 @@ class Interceptor(TorchFunctionMode):
         super().__init__()
         self.tracer = tracer
         self.in_backward = False
+        self._averages = averaging.Averages()
         self.refusal: Untraceable | None = None  # Kept, in case the model's code swallows it.
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        inputs = self.tracer.inputs
+        inputs, pads = self.tracer.inputs, self.tracer.recorder.pads
         try:
             args = map_tensors(inputs.stand_in, args)
             kwargs = map_tensors(inputs.stand_in, kwargs) if kwargs else {}
+            if pads:
+                args, kwargs = undisguised((args, kwargs))
             handler = _HANDLERS.get(func)
             result = handler(self, func, args, kwargs) if handler else func(*args, **kwargs)
         except Untraceable as error:
             self.refusal = self.refusal or Untraceable(*error.args)
             raise
-        return inputs.original(result)
+        return inputs.original(disguised(result) if pads else result)
 
     def _refuse(self, func: Any, args: Any, kwargs: Any) -> Any:
         if self.in_backward and func in _REFUSED_IN_FORWARD:
@@ -107,6 +113,19 @@ class Interceptor(TorchFunctionMode):
         with really():
             return func(value, *args[1:], **kwargs)
 
+    def _to_list(self, func: Any, args: Any, kwargs: Any) -> Any:
+        recorder, (tensor,) = self.tracer.recorder, args
+        as_symbols = recorder.pads and recorder.symbols.items and tensor.ndim == 1
+        if as_symbols and tensor.shape[0] <= MOST_LISTED:
+            return [entry.item() for entry in tensor.unbind()]
+        return self._on_value(func, args, kwargs)
+
+    def _to_float(self, func: Any, args: Any, kwargs: Any) -> Any:
+        return self._averages.note(sys._getframe(2), *args) or func(*args, **kwargs)
+
+    def _batch_norm(self, func: Any, args: Any, kwargs: Any) -> Any:
+        return self._averages.batch_norm(func, *args, **kwargs)
+
     def _numpy(self, func: Any, args: Any, kwargs: Any) -> Any:
         varies = self.tracer.recorder.node(args[0]).meta["varies"]
         exact = not (args[0].is_floating_point() or args[0].is_complex())
@@ -120,7 +139,10 @@ class Interceptor(TorchFunctionMode):
         """`torch.tensor([a, b])` reads the memory of a and b directly."""
         position = _FROM_DATA[func]
         data = args[position] if len(args) > position else kwargs.get("data")
-        if isinstance(data, Tensor) or not tensors_in(data):
+        computed = (Tensor, *SYMBOLIC)
+        members = torch_private.pytree.tree_leaves(data) if self.tracer.recorder.is_symbolic else ()
+        is_plain = not (tensors_in(data) or any(isinstance(x, computed) for x in members))
+        if isinstance(data, Tensor) or is_plain:
             return func(*args, **kwargs)
 
         device = kwargs.get("device")
@@ -130,8 +152,12 @@ class Interceptor(TorchFunctionMode):
         def stack(item: Any) -> Tensor:
             if isinstance(item, (list, tuple)):
                 return torch.stack([stack(part) for part in item])
-            number = item.detach().reshape(()) if isinstance(item, Tensor) else torch.tensor(item)
-            return number.to(device)
+            if isinstance(item, SYMBOLIC):
+                like = torch.tensor(concrete(item), dtype=dtype)
+                return torch.full((), item, dtype=like.dtype, device=device)
+            if isinstance(item, Tensor):
+                return item.detach().reshape(()).to(device)
+            return torch.tensor(item, dtype=dtype).to(device)
 
         dtype = kwargs.get("dtype") or (args[0].dtype if position else None)
         return stack(data).to(dtype=dtype).requires_grad_(kwargs.get("requires_grad", False))
@@ -165,7 +191,10 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys(whole.FUNCTIONS, Interceptor._whole),
     **dict.fromkeys(control_flow.FUNCTIONS, control_flow.call),  # type: ignore[arg-type]
     **dict.fromkeys(_FROM_DATA, Interceptor._from_data),
-    **dict.fromkeys([Tensor.tolist, Tensor.__format__], Interceptor._on_value),
+    Tensor.tolist: Interceptor._to_list,
+    Tensor.__format__: Interceptor._on_value,
+    Tensor.__float__: Interceptor._to_float,
+    torch.nn.functional.batch_norm: Interceptor._batch_norm,
     **dict.fromkeys([Tensor.numpy, Tensor.__array__], Interceptor._numpy),
     torch_private.open_range: Interceptor._open_range,
     Tensor.dim: Interceptor._dim,

@@ -10,6 +10,7 @@ import torch
 
 from torch_bridge.capture.recorder import Recorder
 from torch_bridge.compat import torch_private
+from torch_bridge.ir.graph import SYMBOLIC
 from torch_bridge.ir.schemas import schema_of
 
 _PLAIN = {
@@ -38,6 +39,8 @@ def _described(value: Any) -> Any:
         return _Layout(value.shape, value.stride(), value.dtype, value.device, offset)
     if kind is list or kind is tuple:
         return kind, *map(_described, value)
+    if kind in SYMBOLIC:
+        return kind, value
     # A card without a number is whichever is current.
     if kind in _PLAIN or (
         kind is torch.device and (value.index is not None or value.type == "cpu")
@@ -46,8 +49,17 @@ def _described(value: Any) -> Any:
     raise _Unusual
 
 
+def _hashable(described: Any) -> Any:
+    if isinstance(described, tuple):
+        return tuple(map(_hashable, described))
+    return described.node.expr if isinstance(described, SYMBOLIC) else described
+
+
 class Layouts:
-    """The results of PyTorch's own operators in one capture with fixed sizes."""
+    """The results of PyTorch's own operators in one capture.
+
+    The guards that a symbolic result depends on were left when it was first computed.
+    """
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
@@ -69,13 +81,18 @@ class Layouts:
         return result
 
     def _key(self, operator: Any, args: Any, kwargs: Any) -> Hashable:
-        if self._recorder.is_symbolic or getattr(operator, "namespace", None) != "aten":
+        if getattr(operator, "namespace", None) != "aten":
             return None
         try:
             given = _described([*args, *kwargs.values()])
         except _Unusual:
             return None
-        return operator, given, tuple(kwargs), torch.get_default_dtype()
+        return (
+            operator,
+            _hashable(given) if self._recorder.is_symbolic else given,
+            tuple(kwargs),
+            torch.get_default_dtype(),
+        )
 
     def _rebuilt(self, known: Any, base: torch.Tensor | None) -> Any:
         if type(known) is not _Layout:

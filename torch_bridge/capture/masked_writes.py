@@ -13,20 +13,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_bridge.capture.counts import is_mask
 from torch_bridge.compat import torch_private
 
 # A write to a view hides its node in CopySlices; no other write takes a subscript with a mask.
 _ASSIGNMENTS = ("IndexPutBackward0", "IndexPutImplBackward0", "torch::autograd::CopySlices")
 
 
-def _is_mask(index: Tensor | None) -> bool:
-    return index is not None and index.dtype in (torch.bool, torch.uint8)
-
-
 def applies(indices: Sequence[Tensor | None]) -> bool:
     """Whether autograd is taking this subscript to differentiate an assignment under one mask."""
     node = torch_private.current_node()
-    if node is None or node.name() not in _ASSIGNMENTS or sum(map(_is_mask, indices)) != 1:
+    if node is None or node.name() not in _ASSIGNMENTS or sum(map(is_mask, indices)) != 1:
         return False
     # The node's own formula is C++. A hook or a recomputed forward would be on Python's stack.
     callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe()))
@@ -40,9 +37,9 @@ def values_gradient(gradient: Tensor, indices: Sequence[Tensor | None]) -> Tenso
     source, number = node.next_functions[1]
     values = torch_private.input_metadata(source)[number].shape
     given = {place: index for place, index in enumerate(indices) if index is not None}
-    place = next(place for place, index in given.items() if _is_mask(index))
+    place = next(place for place, index in given.items() if is_mask(index))
     mask = given[place].bool()
-    shape = torch.broadcast_shapes((1,), *(i.shape for i in given.values() if not _is_mask(i)))
+    shape = torch.broadcast_shapes((1,), *(i.shape for i in given.values() if not is_mask(i)))
     adjacent = max(given) - min(given) == len(given) - 1
     trailing = gradient.ndim - (len(given) - 1 + mask.ndim) - (min(given) if adjacent else 0)
     length = shape[-1]

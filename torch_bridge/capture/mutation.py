@@ -122,6 +122,9 @@ def _assign(
         raise RuntimeError(f"result type {value.dtype} can't be cast to {target.dtype}")
     if any(step == 0 and size > 1 for size, step in zip(target.shape, target.stride())):
         raise Untraceable(f"{operator} writes to a tensor whose elements share memory")
+    if tracer.recorder.pads and alias_of(target).cell.node.target is aten.clone.default:
+        for size in alias_of(target).cell.node.meta["spec"].shape:
+            bool(size > 1)  # Otherwise `contiguous` or `reshape` may not have made this copy.
     node = cast(tracer, value, target.dtype)
     if value.shape == target.shape:
         aliases.write(tracer.recorder, alias_of(target), node, indices)

@@ -39,19 +39,26 @@ class Recorder:
     """Appends nodes, and keeps the correspondence between tensors and nodes."""
 
     def __init__(
-        self, evaluate: Evaluator, origin: Callable[..., dict[str, Any]], shape_env: Any = None
+        self, evaluate: Evaluator, origin: Callable[..., dict[str, Any]], symbols: Any = None
     ) -> None:
-        self.graph = fx.Graph()
+        self.graph, self.symbols = fx.Graph(), symbols
+        shape_env = symbols and symbols.shape_env
         self.fake_mode = torch_private.FakeTensorMode(
             allow_fallback_kernels=False, allow_non_fake_inputs=True, shape_env=shape_env
         )
         self._evaluate, self.is_symbolic = evaluate, shape_env is not None
+        self.has_values = evaluate.has_values
         self.origin = origin
         self.here: dict[str, Any] = {}  # The origin of the operator being recorded.
         self.guesses: list[str] = []  # The lines that read a value which can change.
         self.made: list[weakref.ref[torch.Tensor]] = []
         self.is_limited = True  # Until the backward pass, whose size follows from the forward's.
         self._streams: dict[int, int] = {}
+
+    @property
+    def pads(self) -> bool:
+        """Whether the graph has symbolic sizes, and is going to be padded."""
+        return self.is_symbolic and self.symbols.pads
 
     def emit(self, target: Any, args: Any, kwargs: Any, spec: Any, **meta: Any) -> fx.Node:
         """Append a node. It "varies" if it can differ between calls."""

@@ -1,17 +1,17 @@
 """Turns what a traced call returned and wrote into graph outputs, and instructions to use them."""
 
 import collections
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
 from torch_bridge.capture import aliases
-from torch_bridge.capture.aliases import Cell, Region, Step
+from torch_bridge.capture.aliases import Cell, Formula, Region, Step
 from torch_bridge.capture.recorder import alias_of
 from torch_bridge.capture.tracer import Tracer
 from torch_bridge.errors import Untraceable
-from torch_bridge.ir.graph import Spec, region_of
+from torch_bridge.ir.graph import SYMBOLIC, Spec, region_of
 
 _MOST_PATCHES = 64
 
@@ -83,7 +83,8 @@ class Outputs:
                 if alias.cell.source is None:
                     sharing[alias.cell].append(number)
                 elif alias.cell.source < self._arguments or number < stored:
-                    result = result._replace(view_of_input=alias.cell.source, steps=alias.steps)
+                    steps = self._lasting(alias.steps)
+                    result = result._replace(view_of_input=alias.cell.source, steps=steps)
             results.append(result)
         for cell, numbers in sharing.items():
             if len(numbers) > 1:
@@ -106,8 +107,22 @@ class Outputs:
         for number, chain in chains.items():
             if results[number].position != base:
                 results[number] = results[number]._replace(
-                    view_of_output=base, steps=chain[common:]
+                    view_of_output=base, steps=self._lasting(chain[common:])
                 )
+
+    def _lasting(self, steps: tuple[Step, ...]) -> tuple[Step, ...]:
+        """Steps for the real tensors of any call that the graph serves."""
+        if not self._recorder.pads:
+            return steps
+
+        def formula(value: Any) -> Any:
+            is_symbolic = isinstance(value, SYMBOLIC)
+            return Formula(self._recorder.symbols.expression(value)) if is_symbolic else value
+
+        return tuple(
+            step._replace(args=fx.node.map_aggregate(step.args, formula), spec=None)
+            for step in steps
+        )
 
     def writes(self) -> list[Write]:
         """The changed inputs."""
@@ -135,12 +150,14 @@ class Outputs:
         if not all(type(size) is int for size in before.meta["spec"].shape):
             return ()
         pairs = [[self._read(base, part) for base in (cell.node, before)] for part in cell.regions]
+        if any(isinstance(size, SYMBOLIC) for new, _ in pairs for size in new.meta["spec"].shape):
+            return ()
         touched = sum(torch.Size(new.meta["spec"].shape).numel() for new, _ in pairs)
         if 4 * touched > torch.Size(before.meta["spec"].shape).numel():
             return ()
         return tuple(
             Patch(
-                region.steps,
+                self._lasting(region.steps),
                 tuple(None if index is None else self._add(index) for index in region.indices),
                 self._add(new),
                 self._add(old),

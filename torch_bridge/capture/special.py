@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from torch_bridge.capture.counts import symbol_for
 from torch_bridge.capture.subnormals import require_normal_scalars
 from torch_bridge.capture.tracer import Tracer
 from torch_bridge.capture.values import really
@@ -45,7 +46,10 @@ def lift_number(tracer: Tracer, number: Any) -> torch.Tensor:
 
 
 def _item(tracer: Tracer, tensor: torch.Tensor) -> Any:
-    value = tracer.recorder.read_value(tensor)
+    recorder = tracer.recorder
+    if recorder.pads and recorder.symbols.items and tensor.dtype != torch.bool:
+        return symbol_for(tracer, tensor, least=None)
+    value = recorder.read_value(tensor)
     with really():
         return value.item()
 

@@ -1,10 +1,11 @@
 """The entry to capture: one call in, one Trace out."""
 
+import contextlib
 import contextvars
 import dataclasses
 import functools
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from torch import fx
 
 from torch_bridge.capture import backward, containment
 from torch_bridge.capture.backward import Backward
+from torch_bridge.capture.disguise import disguised
 from torch_bridge.capture.dispatcher import Dispatcher
 from torch_bridge.capture.inputs import Form, Inputs
 from torch_bridge.capture.interceptor import Interceptor
@@ -26,9 +28,10 @@ from torch_bridge.capture.witness import Witness
 from torch_bridge.compat import torch_private
 from torch_bridge.errors import BridgeError, BridgeIndexError, Untraceable
 from torch_bridge.ir.graph import extract, has_condition
+from torch_bridge.ir.sizes import Sizes
 from torch_bridge.signature.arguments import Arguments
 from torch_bridge.signature.effects import Effect, Snapshot
-from torch_bridge.signature.objects import MISSING
+from torch_bridge.signature.objects import MISSING, attributes, set_attribute
 from torch_bridge.signature.surroundings import Surroundings
 from torch_bridge.signature.template import Flattener, Template
 from torch_bridge.xla import signals
@@ -57,8 +60,10 @@ class Request:
     # `(number, tensor or array) -> its present value`. Without it, code cannot read values.
     value_of: Callable[[int, Any], torch.Tensor] | None
     seed: np.ndarray | None  # If the call has drawn one already.
-    shape_env: Any  # If forms have symbolic sizes.
+    symbols: Any  # The `Symbols`, if sizes or numbers are symbolic.
     agreed: Callable[[np.ndarray], np.ndarray] = lambda seed: seed  # One seed for all processes.
+    # By the place of its token, the name of the symbol that stands for an attribute.
+    attributes: Mapping[int, str] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass
@@ -78,6 +83,7 @@ class Trace:
     backward: Backward | None
     # The arguments that the model was shown in another dtype than they came in.
     retyped: dict[int, torch.dtype] = dataclasses.field(default_factory=dict)
+    sizes: Sizes | None = None  # If it serves more than one size of an axis, or value of a number.
 
 
 class ModelError(Exception):
@@ -119,13 +125,17 @@ def capture(request: Request) -> Trace:
 
         evaluate = Evaluator(value_of if request.value_of else None, seed)
         here = functools.partial(origin, _record.__code__, names)
-        recorder = Recorder(evaluate, here, request.shape_env)
+        recorder = Recorder(evaluate, here, request.symbols)
+        if recorder.pads:
+            request.symbols.shape_env.where = lambda: here()["where"]
         token = _active.set(True)
         grad = torch.is_grad_enabled()
         try:
             with (
                 containment.shape_errors_unlogged(),
                 containment.saved_tensor_hooks_lifted(),
+                request.symbols.tracing() if request.symbols else contextlib.nullcontext(),
+                _with_symbolic_attributes(request),
                 witness,
                 # Dynamo would mark each frame that it meets under our modes as never to compile.
                 torch.compiler.set_stance("force_eager"),
@@ -146,6 +156,23 @@ def capture(request: Request) -> Trace:
     return trace
 
 
+@contextlib.contextmanager
+def _with_symbolic_attributes(request: Request) -> Iterator[None]:
+    """They are put back as the call's own assignments are, unless another thread has set them."""
+    around, changed = request.surroundings, []
+    try:
+        for place, name in request.attributes.items():
+            owner, (label, value) = around.numbers[place], around.tokens[place]
+            symbol = disguised(request.symbols.sizes[name])
+            changed.append((owner, label, symbol, attributes(owner).get(label, value.value)))
+            set_attribute(owner, label, symbol)
+        yield
+    finally:
+        for owner, label, symbol, before in changed:
+            if attributes(owner).get(label) is symbol:
+                set_attribute(owner, label, before)
+
+
 def _record(request: Request, recorder: Recorder, real: list[Any], witness: Witness) -> Trace:
     surroundings = request.surroundings
     first_autograd_node = torch_private.next_node_number()
@@ -154,7 +181,8 @@ def _record(request: Request, recorder: Recorder, real: list[Any], witness: Witn
     grad = torch.is_grad_enabled()
     tracer = Dispatcher(recorder, inputs)
     interceptor = Interceptor(tracer)
-    args, kwargs, objects = request.arguments.rebuild(inputs.arguments)
+    numbers = disguised(request.symbols.sizes) if recorder.pads else None
+    args, kwargs, objects = request.arguments.rebuild(inputs.arguments, numbers)
     watched = objects + surroundings.objects
     snapshot = Snapshot(watched, surroundings.global_names, witness.claims(objects))
     try:
@@ -192,7 +220,8 @@ def _finish(
     tracer: Tracer, returned: Any, watched: list[Any], snapshot: Snapshot
 ) -> tuple[Trace, Outputs]:
     recorder = tracer.recorder
-    flat = Flattener({id(value): number for number, value in enumerate(watched)}, torch.Tensor)
+    known = {id(value): number for number, value in enumerate(watched)}
+    flat = Flattener(known, torch.Tensor, recorder.symbols.expression if recorder.pads else None)
     effects = [
         effect if effect.value is MISSING else effect._replace(value=flat.describe(effect.value))
         for effect in snapshot.changes()

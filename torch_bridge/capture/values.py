@@ -50,6 +50,7 @@ class Evaluator:
     ) -> None:  # fmt: skip
         self._value_of, self._seed, self._device = value_of, seed, device
         self._values: dict[fx.Node, Any] = {}
+        self.has_values = value_of is not None
 
     def __call__(self, wanted: Any, where: str) -> Any:
         """`wanted`, a nest of nodes and constants, with real tensors in the place of the nodes."""

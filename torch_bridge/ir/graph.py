@@ -55,6 +55,10 @@ def expect(value: torch.Tensor, expected: torch.Tensor) -> None:
     """A guard: the graph is valid only while `value` is what Python read during capture."""
 
 
+def named(value: torch.Tensor, name: str, most: Any) -> None:
+    """From here on a symbol stands for this number, which is at most `most` if that is given."""
+
+
 def strided_read(base: torch.Tensor, layout: Sequence[int], *view: Any) -> torch.Tensor:
     """`as_strided(*view)` of a dense tensor whose strides are `layout`."""
     laid_out = torch.empty_strided(base.shape, layout, dtype=base.dtype, device=base.device)

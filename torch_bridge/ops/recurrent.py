@@ -110,10 +110,19 @@ def _pack(padded: Array, alive: Array, rows: int) -> Array:
     return padded[jnp.nonzero(alive, size=rows)]
 
 
-def _over_padded(cell: Cell, ctx: Context, x: Array, *options: Any) -> tuple[Array, ...]:
+def _over_padded(cell: Cell, ctx: Context, x: Array, *options: Any, alive: Any = None) -> Any:
     *layers, batch_first = options
-    output, *finals = _Stack(ctx, cell, *layers).run(x.swapaxes(0, 1) if batch_first else x)
+    output, *finals = _Stack(ctx, cell, *layers).run(x.swapaxes(0, 1) if batch_first else x, alive)
     return output.swapaxes(0, 1) if batch_first else output, *finals
+
+
+def first_steps(ctx: Context, *arguments: Any) -> tuple[Array, ...]:
+    """An operator of our own: a layer's arguments, then its name and which steps count."""
+    *own, name, alive = arguments
+    return _over_padded(_CELLS[name], ctx, *own, alive=alive[:, None])
+
+
+rule(first_steps)(first_steps)
 
 
 def _over_packed(cell: Cell, ctx: Context, data: Array, batch_sizes: Array, *layers: Any) -> Any:

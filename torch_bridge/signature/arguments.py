@@ -1,6 +1,8 @@
 """The arguments of one call, as a part of its key."""
 
-from typing import Any
+import copy
+from collections.abc import Callable, Mapping
+from typing import Any, Self
 
 import jax
 import torch
@@ -8,7 +10,7 @@ import torch
 from torch_bridge.errors import Untraceable
 from torch_bridge.ir.dtypes import torch_dtype
 from torch_bridge.signature.objects import public_attributes
-from torch_bridge.signature.template import Builder, Flattener, Template, leaves
+from torch_bridge.signature.template import Builder, Flattener, Template, leaves, with_numbers
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
@@ -63,9 +65,18 @@ class Arguments:
         self.from_jax = bool(specs) and not from_torch
         self.key = self.positional, self.keywords, self.specs
 
-    def rebuild(self, tensors: list[Any]) -> tuple[list[Any], dict[str, Any], list[Any]]:
+    def with_numbers(self, replace: Callable[[Any], str | None]) -> Self:
+        """A copy with a symbol for each int and float that `replace` names. It has the old key."""
+        twin = copy.copy(self)
+        twin.positional = tuple([with_numbers(value, replace) for value in self.positional])
+        twin.keywords = tuple([(name, with_numbers(v, replace)) for name, v in self.keywords])
+        return twin
+
+    def rebuild(
+        self, tensors: list[Any], point: Mapping[str, Any] | None = None
+    ) -> tuple[list[Any], dict[str, Any], list[Any]]:
         """The args and kwargs around other tensors, and their objects in the order of `objects`."""
-        builder = Builder(tensors, self.code, originals=self.objects)
+        builder = Builder(tensors, self.code, originals=self.objects, point=point)
         args = [builder.build(template) for template in self.positional]
         kwargs = {name: builder.build(template) for name, template in self.keywords}
         return args, kwargs, builder.objects

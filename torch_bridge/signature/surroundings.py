@@ -60,6 +60,9 @@ class Surroundings:
         self.first_alias: list[int] = []  # For each tensor, the first one with the same memory.
         self.objects: list[Any] = []
         self.hidden: list[tuple[Any, Any]] = []
+        self.numbers: dict[
+            int, Any
+        ] = {}  # By the place of its token, the owner of such an attribute.
         self.global_names: dict[int, set[str]] = {}  # By the id of a namespace among `objects`.
         self.names: set[str] = set()  # All that the user's functions spell out.
         self.reached: list[Any] = []
@@ -78,7 +81,7 @@ class Surroundings:
         self._lookups: dict[tuple[int, str], tuple[dict[str, Any], str, Any]] = {}
         self._modules: list[torch.nn.Module] = []
         self._classes: list[type] = []
-        self._pending: collections.deque[tuple[Any, Any, str | None]] = collections.deque()
+        self._pending: collections.deque[tuple[Any, ...]] = collections.deque()
         self._name: str | None = None
         self._follow(
             None, [*(("root", root) for root in roots), *torch_private.GLOBAL_HOOKS.items()]
@@ -91,8 +94,10 @@ class Surroundings:
 
     def _read_pending(self) -> None:
         while self._pending:
-            label, value, self._name = self._pending.popleft()
+            label, value, self._name, *owner = self._pending.popleft()
             self.tokens.append((label, self._token(value)))
+            if owner and type(value) in (int, float):
+                self.numbers[len(self.tokens) - 1] = owner[0]
             if len(self.tokens) > MAX_OBJECTS:
                 raise Untraceable(
                     f"the call reads over {MAX_OBJECTS:,} Python objects (the last under "
@@ -170,12 +175,13 @@ class Surroundings:
         before = len(self._pending)
         is_scripted = str(type(owner).__module__).startswith("torch.jit")  # C++ names nothing.
         needed = None if is_scripted else self._needed
+        owners = () if isinstance(owner, (type, types.FunctionType)) else (owner,)
         for name, member in members:
             waits = needed is not None and name not in needed and name not in _FOLLOWED
             if waits and type(name) is str and self._is_large(member):
                 self.unread.setdefault(name, []).append((owner, member))
                 member = _UNREAD
-            self._pending.append((name, member, name))
+            self._pending.append((name, member, name, *owners))
         return token, len(self._pending) - before
 
     def _is_large(self, value: Any) -> bool:

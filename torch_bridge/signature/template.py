@@ -11,12 +11,14 @@ import numpy as np
 import torch
 
 from torch_bridge.errors import Untraceable
+from torch_bridge.ir.expressions import Expression, evaluate
+from torch_bridge.ir.graph import SYMBOLIC
 from torch_bridge.signature import objects
 from torch_bridge.signature.objects import Identity, Value
 
 # A template is a Value, an Identity, or a tuple that starts with one of these tags.
-TENSOR, TUPLE, OBJECT, SEEN, KNOWN, CODE, ARRAY = (
-    "tensor", "tuple", "object", "seen", "known", "code", "array",
+TENSOR, TUPLE, OBJECT, SEEN, KNOWN, CODE, ARRAY, NUMBER = (
+    "tensor", "tuple", "object", "seen", "known", "code", "array", "number",
 )  # fmt: skip
 Template = Any
 
@@ -28,12 +30,18 @@ class Flattener:
     """Collects the tensors and mutable objects of what it describes, each one once.
 
     `known` maps the ids of objects that exist outside the nest to their numbers. `arrays` are the
-    types that count as tensors.
+    types that count as tensors. `formula` gives the expression of a symbolic number.
     """
 
-    __slots__ = ("_arrays", "_known", "_met", "_seen", "code", "objects", "opaque", "tensors")
+    __slots__ = (
+        "_arrays", "_formula", "_known", "_met", "_seen", "code", "objects", "opaque", "tensors",
+    )  # fmt: skip
 
-    def __init__(self, known: Mapping[int, int] | None = None, arrays: Any = _ARRAYS) -> None:
+    def __init__(
+        self, known: Mapping[int, int] | None = None, arrays: Any = _ARRAYS,
+        formula: Callable[[Any], Expression] | None = None,
+    ) -> None:  # fmt: skip
+        self._formula = formula
         self.tensors: list[Any] = []
         self.objects: list[Any] = []
         self.code: list[Any] = []  # Functions and modules, whose state is not ours to copy.
@@ -47,6 +55,8 @@ class Flattener:
         """The template of a value."""
         if isinstance(value, self._arrays):
             return self._tensor(value)
+        if self._formula and isinstance(value, SYMBOLIC):
+            return NUMBER, Identity(self._formula(value))
         if type(value) in objects.SCALARS or objects.is_value(value):
             return Value(value)
         if self._known and id(value) in self._known:
@@ -106,9 +116,10 @@ class Builder:
     """Puts together what one Flattener described.
 
     With `originals`, the objects that were described, one that holds no tensor is not copied.
+    `point` has the values of symbols. Without it, the numbers that are made of them are None.
     """
 
-    __slots__ = ("_code", "_known", "_originals", "_tensors", "objects")
+    __slots__ = ("_code", "_known", "_originals", "_point", "_tensors", "objects")
 
     def __init__(
         self,
@@ -116,7 +127,9 @@ class Builder:
         code: Sequence[Any] = (),
         known: Callable[[int], Any] | None = None,
         originals: Sequence[Any] | None = None,
+        point: Mapping[str, Any] | None = None,
     ) -> None:
+        self._point = point
         self.objects: list[Any] = []
         self._tensors, self._code, self._known, self._originals = tensors, code, known, originals
 
@@ -136,6 +149,9 @@ class Builder:
         if tag == KNOWN:
             assert self._known is not None
             return self._known(detail)
+        if tag == NUMBER:
+            expression = detail if type(detail) is str else detail.value
+            return None if self._point is None else evaluate(expression, self._point)
         if tag == ARRAY:
             return detail.value.copy()
         return self.objects[detail] if tag == SEEN else self._code[detail]
@@ -175,6 +191,21 @@ def leaves(template: Template, path: str = "") -> list[tuple[str, Template]]:
     if template[0] == OBJECT:
         steps += [(f".{name}", member) for name, member in template[3]]
     return [leaf for step, child in steps for leaf in leaves(child, path + step)]
+
+
+def with_numbers(template: Template, replace: Callable[[Any], str | None]) -> Template:
+    """A template with a symbol in the place of each int and float that `replace` names."""
+    if type(template) is Value and type(template.value) in (int, float):
+        name = replace(template.value)
+        return template if name is None else (NUMBER, name)
+    if type(template) is not tuple or template[0] not in (TUPLE, OBJECT):
+        return template
+    entries = tuple([with_numbers(entry, replace) for entry in template[2]])
+    if template[0] == TUPLE:
+        return TUPLE, template[1], entries
+    named = tuple([(name, with_numbers(member, replace)) for name, member in template[3]])
+    fresh = template[5] or (entries, named) != template[2:4]
+    return OBJECT, template[1], entries, named, template[4], fresh
 
 
 def converted(nest: Any, kind: Any, convert: Callable[[Any], Any]) -> Any:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 import torch
 
 from torch_bridge.capture.trace import draw_seed
@@ -11,7 +12,9 @@ from torch_bridge.capture.values import Evaluator
 from torch_bridge.errors import Untraceable
 from torch_bridge.ir.dtypes import exact_dtype
 from torch_bridge.ir.graph import outputs_of
+from torch_bridge.ir.sizes import Point, is_size
 from torch_bridge.passes.hoist import Derived
+from torch_bridge.stages import trimming
 from torch_bridge.stages.call import Call
 from torch_bridge.stages.program import Program
 from torch_bridge.stages.scan import Scan
@@ -41,7 +44,10 @@ def bind(
     arrays, ahead = binding.arrays.copy(), ahead and not binding.borrows
     given = private_copies(call.arguments.tensors) if ahead else call.arguments.tensors
     for position, source, sharding in binding.open:
-        value = given[source] if type(source) is int else extra[source]
+        if call.sizes is None:
+            value = given[source] if type(source) is int else extra[source]
+        else:
+            value = sized(call.point, source, program.inputs[source], given, extra)
         if source in call.retyped:
             value = value.astype(exact_dtype(call.retyped[source]))
         if sharding is None:
@@ -59,6 +65,14 @@ def bind(
             call.seed = placement.agreed(draw_seed())
         arrays.append(call.seed)
     return arrays, ahead
+
+
+def sized(point: Point, source: Any, struct: Any, given: Sequence[Any], extra: Any) -> Any:
+    """An input of a padded program that is not state."""
+    if is_size(source):
+        return np.array(point[source[1]], struct.dtype)
+    value = given[source] if type(source) is int else extra[source]
+    return trimming.padded(value, struct.shape) if hasattr(struct, "shape") else value
 
 
 class Binding:

@@ -15,9 +15,11 @@ from torch_bridge.capture.witness import Unread, has_other_threads
 from torch_bridge.errors import BridgeError
 from torch_bridge.ir.dtypes import exact_dtype
 from torch_bridge.ir.graph import Spec, spec_of
+from torch_bridge.ir.sizes import Point, Sizes
 from torch_bridge.signature.arguments import Arguments
 from torch_bridge.stages.core import Core
 from torch_bridge.stages.key import Key, modes
+from torch_bridge.stages.varying.symbols import Varying
 from torch_bridge.state.convert import CPU
 from torch_bridge.state.slot import Slot
 
@@ -58,9 +60,28 @@ class Call:
         # The arguments whose dtype may be JAX's or NumPy's habit rather than the caller's wish.
         self.loose: Collection[int] = range(self.given) if arguments.from_jax else ()
         self.seed: np.ndarray | None = None  # Drawn when it is first needed.
-        # These two come from the trace that the call is run by.
+        self.is_made = True  # If not, it is only lowered or compiled, and says nothing of others.
+        self.varying = Varying()  # Its symbols.
+        self.finds_symbols = True  # If not, they are those that the driver has put there.
+        self.point: Point = {}  # Their values, and after the run those of the graph's own.
+        self.misses = 0  # How many variants have failed on a size or a number that is computed.
+        # These come from the trace that the call is run by.
+        self.sizes: Sizes | None = None
         self.strays: Sequence[torch.Tensor] = ()
         self.retyped: Mapping[int, torch.dtype] = {}
+
+    def follow(self, trace: Trace) -> None:
+        """Take over what depends on the trace."""
+        self.strays, self.retyped, self.sizes = trace.strays, trace.retyped, trace.sizes
+
+    def measure(self, outputs: Sequence[Any]) -> None:
+        """Read the symbols that the trace's program has computed."""
+        if self.sizes is not None and self.sizes.found:
+            self.point = self.sizes.completed(self.point, outputs)
+
+    def true_shape(self, position: int) -> tuple[int, ...] | None:
+        """That of an output of the trace, or None if it has no padding."""
+        return self.sizes and self.sizes.shape(position, self.point)  # type: ignore[return-value]
 
     def capture(self, request: Request) -> Trace:
         """The trace. `scan` grows by the large objects that the call turns out to read."""
@@ -102,6 +123,7 @@ class Call:
         if number >= self.given:
             return spec_of(self.tensor(number))
         shape, dtype, _ = self.arguments.specs[number]
+        shape = self.sizes.inputs.get(number, shape) if self.sizes else shape
         return Spec(tuple(shape), self.retyped.get(number, dtype))
 
     def form(self, number: int) -> Form:

@@ -12,6 +12,7 @@ from torch_bridge.errors import BridgeError, BridgeWarning
 from torch_bridge.options import Options
 from torch_bridge.stages.compiler import Compiler
 from torch_bridge.stages.scan import Scanner
+from torch_bridge.stages.varying.option import Buckets
 from torch_bridge.state.automatic import AutoPlacement
 from torch_bridge.state.convert import home_of
 from torch_bridge.state.mesh import MeshPlacement
@@ -36,6 +37,7 @@ class Core:
         self.placement = _placement(model, options)
         _require_known_to_xla(options.compiler_options(), self.placement)
         self.store = Store(model, self.placement, options.dedup_parameters)
+        self.buckets = Buckets(options.buckets, model, self.placement)
         self.scanner = Scanner(self.store)
         self.compiler = Compiler(options, self.placement, self.stats)
         on_host = self.placement.target.torch_device == "cpu"

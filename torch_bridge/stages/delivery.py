@@ -11,7 +11,13 @@ from torch_bridge.signature import objects
 from torch_bridge.signature.objects import MISSING
 from torch_bridge.signature.template import Builder
 from torch_bridge.stages.call import Call
+from torch_bridge.stages.trimming import trimmed
 from torch_bridge.state.convert import copy_to_torch, to_torch
+
+
+def as_result(call: Call, outputs: Any, position: int, device: torch.device) -> torch.Tensor:
+    """An output as a tensor of its true shape."""
+    return trimmed(to_torch(outputs[position], device), call.true_shape(position))
 
 
 def torch_results(
@@ -21,7 +27,7 @@ def torch_results(
 
     def output(position: int, device: torch.device) -> torch.Tensor:
         if position not in made:
-            made[position] = to_torch(outputs[position], device)
+            made[position] = as_result(call, outputs, position, device)
         return made[position]
 
     def tensor(result: Result) -> torch.Tensor:
@@ -40,7 +46,7 @@ def torch_results(
         view = base.detach()
         try:
             for step in result.steps:
-                view = step.apply(view)
+                view = step.apply(view, call.point)
         except RuntimeError:  # The view needs strides that our contiguous output lacks.
             return output(result.position, result.device)
         return view
@@ -55,10 +61,10 @@ def deliver(call: Call, trace: Trace, results: Sequence[Any], stored: Any = None
     def known(number: int) -> Any:
         return given[number] if number < len(given) else around[number - len(given)]
 
-    builder = Builder(results, trace.code, known)
+    builder = Builder(results, trace.code, known, point=call.point)
     if not trace.effects:
         return builder.build(trace.template)
-    other = builder if stored is None else Builder(stored, trace.code, known)
+    other = builder if stored is None else Builder(stored, trace.code, known, point=call.point)
     for effect in trace.effects:
         value = effect.value
         if value is not MISSING:
@@ -77,7 +83,12 @@ def deliver_arrays(call: Call, trace: Trace, outputs: Sequence[Any]) -> Any:
     if replaced:
         _replace_members(call.arguments.objects, {id(arrays[n]): a for n, a in replaced.items()})
     # A replaced array serves as the result too, so that the caller donates one buffer and not two.
-    results = [replaced.get(r.same_as, outputs[r.position]) for r in trace.results]  # type: ignore[arg-type]
+    results = [
+        replaced[r.same_as]
+        if r.same_as in replaced
+        else trimmed(outputs[r.position], call.true_shape(r.position))
+        for r in trace.results
+    ]
     stored = None
     if any(effect.number >= len(call.arguments.objects) for effect in trace.effects):
         stored = [

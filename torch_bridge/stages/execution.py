@@ -76,7 +76,7 @@ def _commit(call: Call, written: _Written, outputs: Sequence[Any], at_once: Any)
             slot.advance(array)
             continue
         if write.patches and not slot.ahead:
-            _patch(tensor.detach(), write, outputs, undo=False)
+            _patch(call, tensor.detach(), write, outputs, undo=False)
         else:
             tensor.detach().copy_(to_torch(array, tensor.device))
         copied.append((slot, array))
@@ -90,18 +90,18 @@ def _roll_back(call: Call, written: _Written, outputs: Sequence[Any]) -> None:
         if slot.ahead:
             before = torch.empty_like(before, device="cpu")
             before.copy_(copy_to_torch(outputs[write.position]))
-            _patch(before, write, outputs, undo=True)
+            _patch(call, before, write, outputs, undo=True)
         slot.rebind(call.core.placement.own(before, slot.sharding))
 
 
-def _patch(tensor: torch.Tensor, write: Write, outputs: Sequence[Any], undo: bool) -> None:
+def _patch(call: Call, tensor: torch.Tensor, write: Write, outputs: Any, undo: bool) -> None:
     def fetch(position: int) -> torch.Tensor:
         return to_torch(outputs[position], tensor.device)
 
     for patch in write.patches:
         view = tensor
         for step in patch.steps:
-            view = step.apply(view)
+            view = step.apply(view, call.point)
         indices = [None if position is None else fetch(position) for position in patch.indices]
         if not indices:
             view.copy_(fetch(patch.old if undo else patch.new))

@@ -8,7 +8,7 @@ from torch.autograd import forward_ad
 
 from torch_bridge.compat import torch_private
 from torch_bridge.ops.registry import revision
-from torch_bridge.signature.template import TENSOR, leaves
+from torch_bridge.signature.template import NUMBER, TENSOR, leaves
 from torch_bridge.stages.scan import State
 
 
@@ -31,10 +31,10 @@ def _argument_leaves(key: Key) -> dict[str, str]:
         for path, leaf in leaves(template):
             if type(leaf) is tuple and leaf[0] == TENSOR:
                 shape, dtype, requires_grad = specs[leaf[1]]
-                text = f"{str(dtype).removeprefix('torch.')}{list(shape)}"
+                text = f"{str(dtype).removeprefix('torch.')}[{', '.join(map(str, shape))}]"
                 text += " that requires grad" * requires_grad
             else:
-                text = repr(leaf)
+                text = "any number" if type(leaf) is tuple and leaf[0] == NUMBER else repr(leaf)
             found[f"argument {name}{path}"] = text
     return found
 

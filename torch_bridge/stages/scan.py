@@ -1,7 +1,7 @@
 """The surroundings of a callable, kept current cheaply from call to call."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -28,8 +28,10 @@ class State:
 class Scan:
     """Surroundings with their key."""
 
-    def __init__(self, surroundings: Surroundings, state: State) -> None:
-        self.surroundings, self.state = surroundings, state
+    def __init__(self, surroundings: Surroundings, state_of: Callable[[Any], State]) -> None:
+        self.surroundings, self.state = surroundings, state_of(tuple(surroundings.tokens))
+        self._state_of = state_of
+        self.partial_states: dict[frozenset[int], State] = {}
         self.tensors = surroundings.tensors
         dense = list(filter(_is_dense, self.tensors))
         self._geometry = Geometry(dense)
@@ -41,10 +43,37 @@ class Scan:
         dense = (t.device for t in self.tensors if _is_dense(t) and not t.is_meta)
         return next(dense, torch.device("cpu"))
 
+    @functools.cached_property
+    def numbers(self) -> dict[int, Any]:
+        """The attributes that are ints or floats, by the places of their tokens."""
+        return {place: self.state.tokens[place][1].value for place in self.surroundings.numbers}
+
+    @functools.cached_property
+    def outline(self) -> State:
+        """The state without any of them."""
+        return self.state_without(frozenset(self.numbers))
+
+    def state_without(self, places: frozenset[int]) -> State:
+        """The state with only the types of some of them."""
+        if places not in self.partial_states:
+            tokens = list(self.state.tokens)
+            for place in places:
+                tokens[place] = tokens[place][0], type(self.numbers[place])
+            self.partial_states[places] = self._state_of(tuple(tokens))
+        return self.partial_states[places]
+
     def is_current(self) -> bool:
         """Whether a new scan would find the same."""
         is_same = self.surroundings.unchanged() and self._geometry.unchanged()
         return is_same and not self.state.is_void
+
+
+def _interned(states: dict[tuple[Any, ...], State], tokens: tuple[Any, ...]) -> State:
+    state = states.pop(tokens, None) or State(tokens)
+    states[state.tokens] = state
+    if len(states) > _MOST_STATES:
+        del states[next(iter(states))]
+    return state
 
 
 def _is_dense(tensor: torch.Tensor) -> bool:
@@ -60,6 +89,7 @@ class Scanner:
         self._store = store
         self._scans: dict[tuple[Identity, ...], Scan] = {}
         self._states: dict[tuple[Any, ...], State] = {}
+        self._state_of = functools.partial(_interned, self._states)
         self._needed: list[str] = []  # The names of the large objects that some call has read.
 
     def scan(self, others: Sequence[Any] = ()) -> Scan:
@@ -71,13 +101,9 @@ class Scanner:
             self._store.tensors(PARAMS)
             self._store.bound.clear()
             surroundings = Surroundings([self._store.model, *others], self._needed)
-            tokens = tuple(surroundings.tokens)
-            state = self._states.pop(tokens, None) or State(tokens)
-            self._states[state.tokens] = state
-            scan = self._scans[key] = Scan(surroundings, state)
-            for cache, most in ((self._scans, _MOST_SCANS), (self._states, _MOST_STATES)):
-                if len(cache) > most:
-                    del cache[next(iter(cache))]  # type: ignore[attr-defined]
+            scan = self._scans[key] = Scan(surroundings, self._state_of)
+            if len(self._scans) > _MOST_SCANS:
+                del self._scans[next(iter(self._scans))]
         return scan
 
     def widen(self, scan: Scan, names: Sequence[str]) -> Scan:
@@ -105,5 +131,6 @@ class Scanner:
         known = set(map(id, before))
         moved = any(new is not old and id(new) in known for old, new in zip(before, after))
         if moved or now.state is not scan.state:
-            self._states.pop(scan.state.tokens, None)
+            for state in (scan.state, *scan.partial_states.values()):
+                self._states.pop(state.tokens, None)
             scan.state.is_void = True

@@ -1,5 +1,6 @@
 """The one way from a call to its trace."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,11 +11,13 @@ from torch_bridge.capture.inputs import Form
 from torch_bridge.capture.trace import ModelError, Request, Trace
 from torch_bridge.capture.values import concrete
 from torch_bridge.errors import BridgeError, Untraceable
+from torch_bridge.ir.sizes import Sizes
 from torch_bridge.stages.call import Call, Method, resolve
 from torch_bridge.stages.layout.inputs import note_layouts
 from torch_bridge.stages.layout.settling import settle
 from torch_bridge.state.convert import copy_to_torch
 from torch_bridge.xla import signals
+from torch_bridge.xla.stats import log
 
 # What JAX's 32-bit mode makes of PyTorch's indices, and NumPy of its floats.
 _CUSTOMARY = {torch.int32: torch.int64, torch.float64: torch.float32}
@@ -27,57 +30,34 @@ def trace(
     method: Method | None = None,
     has_values: bool = True,
     recovers: bool = False,
-    shape_env: Any = None,
+    symbols: Any = None,
 ) -> Trace:
-    """Capture a call. If the model fails on loose arguments, it gets PyTorch's usual dtypes.
+    """Capture a call, padded if it has symbols or has missed a guard on a value.
 
     Args:
-        call: It takes over the trace's strays and dtypes.
+        call: It takes over the trace's strays, dtypes and sizes.
         forms: By number, the inputs that are to look different to the model than they are.
         method: A function around the call's method, to run in its place.
         has_values: Whether the model's code may read the values of tensors.
         recovers: Whether the caller has another way, and so wants a failure as a `ModelError`.
-        shape_env: The symbols of `forms`, if they have symbolic sizes.
+        symbols: Those of `forms`, if they have symbolic sizes, which then stay in the graph.
     """
-    core, scan = call.core, call.scan
+    core = call.core
     shown = {number: call.form(number) for number in range(call.given)} | dict(forms or {})
-
-    def attempt(retyped: dict[int, torch.dtype]) -> Trace:
-        shown.update((n, shown[n]._replace(dtype=dtype)) for n, dtype in retyped.items())
-        request = Request(
-            resolve(core.model, method or call.method), call.arguments, scan.surroundings,
-            core.model, shown, value_of if has_values else None, call.seed, shape_env,
-            core.placement.agreed,
-        )  # fmt: skip
-        core.stats.traces += 1
-        found = call.capture(request)
-        call.strays, call.retyped, found.retyped = found.strays, retyped, retyped
-        return found
-
-    def value_of(number: int, tensor: Any) -> torch.Tensor:
-        """An argument is cut or repeated to the sizes that the model is shown."""
-        if isinstance(tensor, jax.ShapeDtypeStruct):
-            raise Untraceable("the model reads the values of its input. Pass real arrays")
-        own = isinstance(tensor, torch.Tensor)
-        value = core.store.slot(tensor).value() if own else copy_to_torch(tensor, scan.device)
-        for axis, size in enumerate(map(concrete, shown[number].shape if number in shown else ())):
-            if size != value.shape[axis]:
-                positions = torch.arange(size, device=value.device) % value.shape[axis]
-                value = value.index_select(axis, positions)
-        return value
-
-    usual = {n: _CUSTOMARY[shown[n].dtype] for n in call.loose if shown[n].dtype in _CUSTOMARY}
-    try:
+    capture = _Capture(call, shown, method or call.method, has_values)
+    found, exact = _padded(capture) if call.varying.point or call.misses else (None, {})
+    if found is None:
         try:
-            found = attempt({})
-        except ModelError:
-            if not usual:
+            found = capture(shown, symbols)
+        except ModelError as failure:
+            if recovers:
                 raise
-            found = attempt(usual)
-    except ModelError as failure:
-        if recovers:
-            raise
-        raise failure.located() from failure.__cause__
+            raise failure.located() from failure.__cause__
+        if point := call.varying.point:
+            found.sizes = Sizes([["==", *entry] for entry in point.items()], frozenset(point))
+    for name, reason in exact.items():
+        log.info("the program is exact in %s: %s", name, reason)
+    call.follow(found)
     settle(call, found)
     if signals.have_run():  # A handler may have changed the model since the key was made.
         core.scanner.confirm(call.scan)
@@ -86,6 +66,84 @@ def trace(
             f"the code at {found.guesses[0]} depends on the value of a tensor, and strict=True "
             "forbids specialising to it. Use torch.where or torch.cond there"
         )
-    if core.placement.mesh is not None and shape_env is None:
+    if core.placement.mesh is not None and symbols is None:
         note_layouts(call, found)
     return found
+
+
+@dataclasses.dataclass
+class _Capture:
+    call: Call
+    shown: dict[int, Form]
+    method: Method
+    has_values: bool
+
+    def __call__(self, forms: dict[int, Form], symbols: Any) -> Trace:
+        """If the model fails on loose arguments, it gets PyTorch's usual dtypes."""
+        dtypes = ((number, forms[number].dtype) for number in self.call.loose)
+        usual = {number: _CUSTOMARY[dtype] for number, dtype in dtypes if dtype in _CUSTOMARY}
+        try:
+            return self._attempt(forms, symbols, {})
+        except ModelError:
+            if not usual:
+                raise
+            return self._attempt(forms, symbols, usual)
+
+    def _attempt(self, forms: Any, symbols: Any, retyped: dict[int, torch.dtype]) -> Trace:
+        call, core, varying = self.call, self.call.core, self.call.varying
+        forms = forms | {n: forms[n]._replace(dtype=dtype) for n, dtype in retyped.items()}
+
+        def value_of(number: int, tensor: Any) -> torch.Tensor:
+            """An argument is cut or repeated to the sizes that the model is shown."""
+            if isinstance(tensor, jax.ShapeDtypeStruct):
+                raise Untraceable("the model reads the values of its input. Pass real arrays")
+            own, device = isinstance(tensor, torch.Tensor), call.scan.device
+            value = core.store.slot(tensor).value() if own else copy_to_torch(tensor, device)
+            for axis, size in enumerate(
+                map(concrete, forms[number].shape if number in forms else ())
+            ):
+                if size != value.shape[axis]:
+                    positions = torch.arange(size, device=value.device) % value.shape[axis]
+                    value = value.index_select(axis, positions)
+            return value
+
+        pads = symbols is not None and symbols.pads
+        request = Request(
+            resolve(core.model, self.method),
+            varying.shown(call.arguments) if pads else call.arguments, call.scan.surroundings,
+            core.model, forms, value_of if self.has_values else None, call.seed, symbols,
+            core.placement.agreed, varying.attributes if pads else {},
+        )  # fmt: skip
+        core.stats.traces += 1
+        found = call.capture(request)
+        found.retyped = retyped
+        return found
+
+
+def _padded(capture: _Capture) -> tuple[Trace | None, dict[str, str]]:
+    """A trace for all the calls of a bucket if there is one, and why it is exact in some symbols.
+
+    Whatever goes wrong here, the exact trace either works or fails as the model would.
+    """
+    from torch_bridge.capture.symbols import Symbols  # Its imports take seconds.
+    from torch_bridge.passes.padding.trace import pad_trace
+
+    call, varying, forms = capture.call, capture.call.varying, dict(capture.shown)
+    symbols = Symbols(pads=True, items=call.misses > 0 and capture.has_values)
+    for name, value in varying.point.items():
+        symbols.add(name, value, 1 if name in varying.tops else None)
+    for (number, axis), name in varying.axes.items():
+        shape = forms[number].shape
+        shape = (*shape[:axis], symbols.sizes[name], *shape[axis + 1 :])
+        forms[number] = forms[number]._replace(shape=shape)
+    is_sure = call.core.options.strict or not capture.has_values  # No guard may fail.
+    try:
+        found = capture(forms, symbols)
+        if found.backward is not None and found.backward.error is not None:
+            raise found.backward.error
+        found, exact = pad_trace(found, symbols, varying.tops, None if is_sure else call.misses)
+    except Exception as error:
+        cause = error.__cause__ if isinstance(error, ModelError) else error
+        log.debug("the trace with symbols failed", exc_info=True)
+        return None, dict.fromkeys(symbols.point, f"a trace with symbols raised {cause!r}")
+    return (None if exact.keys() == symbols.point.keys() else found), exact

@@ -10,9 +10,13 @@ import torch
 
 from torch_bridge.capture.trace import Trace
 from torch_bridge.errors import Untraceable
+from torch_bridge.ir.expressions import holds, show
+from torch_bridge.ir.graph import expect
 from torch_bridge.stages.call import Call
 from torch_bridge.stages.key import Key, difference
 from torch_bridge.stages.overlap import OverlapCheck
+from torch_bridge.stages.varying.history import History
+from torch_bridge.stages.varying.symbols import Varying
 from torch_bridge.state.watch import Geometry
 from torch_bridge.xla.heap import trimmed_afterwards
 from torch_bridge.xla.memory import is_host_low
@@ -22,6 +26,7 @@ from torch_bridge.xla.status import Condition, WrongGuess
 MOST_KEYS = 256
 _FEWEST_KEYS = 8  # That stay when memory is low.
 _MOST_SHAPES = 2**14  # Whose variants are counted.
+_MOST_REGIONS = 16  # Into which branches on sizes may cut one bucket.
 _QUIET_TRACES = 8
 
 
@@ -29,6 +34,7 @@ class Variant:
     """One trace of a call. Each driver has a subclass, which adds its programs."""
 
     limited = True  # Whether max_variants applies.
+    pads = True  # Whether one of them can serve several sizes and numbers.
     has_other_way = False  # Whether the driver can do without. Then a refusal is remembered.
 
     def __init__(self, trace: Trace) -> None:
@@ -43,9 +49,15 @@ class Variant:
         kept = call.core.variants
         return (kept.get(cls) or kept.setdefault(cls, Variants(cls))).run(call, use)
 
+    def allows(self, call: Call) -> bool:
+        """Whether it is valid for the call's symbols."""
+        return self.trace.sizes is None or self.trace.sizes.allows(call.point)
+
     def fits(self, call: Call) -> bool:
         """Whether it can serve a call with its key, as far as is known before running it."""
         retyped = self.trace.retyped
+        if not self.allows(call):
+            return False
         return self.strays.unchanged() and (not retyped or all(n in call.loose for n in retyped))
 
     def is_ruled_out_by(self, miss: WrongGuess) -> bool:
@@ -72,14 +84,16 @@ class _Family:
     variants: list[Any] = dataclasses.field(default_factory=list)
     refusal: str | None = None
     needs_layouts: bool = False
+    # The symbols that padding does not serve. Calls that fit no variant go on without them.
+    exact: set[str] = dataclasses.field(default_factory=set)
 
 
 class Variants(Generic[V]):
     """All the variants of one driver. `kind(call, *more)` traces a new one."""
 
-    def __init__(self, kind: type[V], *more: Any) -> None:
+    def __init__(self, kind: type[V], *more: Any, pads: bool = True) -> None:
         self._kind: Any = kind
-        self._more = more
+        self._more, self._pads, self._history = more, pads and kind.pads, History()
         self._families: collections.OrderedDict[Key, _Family] = collections.OrderedDict()
         # By shapes and digest, the most variants that a key has had. Eviction leaves this.
         self._counts: dict[Any, dict[int, int]] = {}
@@ -88,7 +102,28 @@ class Variants(Generic[V]):
 
     def run(self, call: Call, use: Callable[[V], Any]) -> Any:
         """`use(variant)`, for the first variant with which that does not raise `WrongGuess`."""
-        family = self._family(call)
+        key, varying = call.key, call.varying
+        family = self._families.get(key)
+        if family is not None:
+            varying = Varying()
+        elif self._may_vary(call):
+            varying = self._history.varying(call)
+        while varying.point:
+            call.key = varying.key(key, call.arguments, call.scan)
+            call.varying, call.point = varying, varying.point
+            family = self._family(call, self._families.get(call.key))
+            if not family.exact or any(variant.allows(call) for variant in family.variants):
+                try:
+                    return self._serve(call, family, use)
+                except Untraceable as error:
+                    log.info("the program is exact in %s: %s", ", ".join(varying.point), error)
+                    family.variants, family.refusal = [], None
+                    family.exact.update(varying.point)
+            varying, family = varying.without(family.exact), None
+        call.key, call.varying, call.point = key, varying, {}
+        return self._serve(call, self._family(call, family or self._families.get(key)), use)
+
+    def _serve(self, call: Call, family: _Family, use: Callable[[V], Any]) -> Any:
         if family.refusal is not None:
             raise Untraceable(family.refusal)
         misses: list[WrongGuess] = []
@@ -98,9 +133,12 @@ class Variants(Generic[V]):
                     return self._attempt(call, family, variant, use)
                 except WrongGuess as miss:
                     misses.append(miss)
+        call.misses = _too_narrow(call, family) if misses and self._may_vary(call) else 0
         variant = self._add(call, family)
         if family.needs_layouts and _layouts(call):
-            return self.run(call, use)
+            if call.varying.axes:
+                raise Untraceable("the result depends on the strides of an argument")
+            return self._serve(call, self._family(call, family), use)
         try:
             with trimmed_afterwards():
                 return self._attempt(call, family, variant, use)
@@ -111,8 +149,11 @@ class Variants(Generic[V]):
                 "raised. Use torch.where or torch.cond there"
             ) from None
 
-    def _family(self, call: Call) -> _Family:
-        family = self._families.get(call.key)
+    def _may_vary(self, call: Call) -> bool:
+        return self._pads and call.finds_symbols and call.core.options.buckets is not False
+
+    def _family(self, call: Call, family: _Family | None) -> _Family:
+        """That of the call's key, which is made if it is not given."""
         if family is None:
             family = self._families[call.key] = _Family()
             self._evict(call, MOST_KEYS)
@@ -120,8 +161,11 @@ class Variants(Generic[V]):
             self._families.move_to_end(call.key)
         self._latest = family
         if family.needs_layouts and (layouts := _layouts(call)):
+            if call.varying.axes:  # Strides are those of one size.
+                family.exact.update(call.varying.tops)
+                return _Family(exact=family.exact)
             call.key = call.key._replace(layouts=layouts)
-            return self._family(call)
+            return self._family(call, self._families.get(call.key))
         return family
 
     def _evict(self, call: Call, keep: int) -> None:
@@ -130,7 +174,7 @@ class Variants(Generic[V]):
             call.core.store.bound.clear()
 
     def _attempt(self, call: Call, family: _Family, variant: V, use: Callable[[V], Any]) -> Any:
-        call.strays, call.retyped = variant.trace.strays, variant.trace.retyped
+        call.follow(variant.trace)
         if variant.overlap is not None:
             variant.overlap(call)
         try:
@@ -150,10 +194,11 @@ class Variants(Generic[V]):
         stats, most = call.core.stats, call.core.options.max_variants
         if len(self._families) > _FEWEST_KEYS and is_host_low():  # Graphs take memory too.
             self._evict(call, max(len(self._families) // 2, _FEWEST_KEYS))
-        reason = self._reason(call.key, family)
+        reason = self._reason(call, family)
         # Each shape deserves its program. Other changes may go on for ever, so they are counted.
         counts = self._counts_for(call)
-        is_new = len(family.variants) >= counts.get(_digest(call.key), 0)
+        rivals = sum(variant.allows(call) for variant in family.variants)
+        is_new = rivals >= counts.get(_digest(call.key), 0)
         is_too_many = is_new and self._kind.limited and sum(counts.values()) >= most
         reason = reason if is_new else "the program of such a call had been evicted"
         try:
@@ -172,11 +217,13 @@ class Variants(Generic[V]):
         except Untraceable as error:
             if self._kind.has_other_way:
                 if is_new and not is_too_many:
-                    counts[_digest(call.key)] = len(family.variants) + 1
+                    counts[_digest(call.key)] = rivals + 1
                 family.refusal = str(error)
             raise
         if is_new:
-            counts[_digest(call.key)] = len(family.variants) + 1
+            counts[_digest(call.key)] = rivals + 1
+        if call.varying.point and not rivals:
+            _note_exact(family, variant, call.varying)
         if lines := dict.fromkeys(variant.trace.guesses):
             stats.specializations += 1
             log.info("specialised to the values read at %s", ", ".join(lines))
@@ -190,12 +237,37 @@ class Variants(Generic[V]):
             del self._counts[next(iter(self._counts))]
         return self._counts.setdefault((call.key.method, call.arguments.specs, call.key.modes), {})
 
-    def _reason(self, key: Key, family: _Family) -> str:
+    def _reason(self, call: Call, family: _Family) -> str:
+        key = call.key
         previous, self._last_key[key.method] = self._last_key.get(key.method), key
         if not family.variants:
             return difference(previous, key) if previous else ""
+        if not any(variant.allows(call) for variant in family.variants):
+            guards = family.variants[0].trace.sizes.guards
+            failed = next(guard for guard in guards if not holds(guard, call.point))
+            return f"the last program needs {show(failed)}"
         lines = family.variants[0].trace.guesses
         return f"the value read at {lines[0]} changed" if lines else "a tensor changed its form"
+
+
+def _note_exact(family: _Family, variant: Variant, varying: Varying) -> None:
+    """Once may be a branch on one special size. Twice, and each value will need its own program."""
+    assert variant.trace.sizes is not None
+    for earlier in family.variants:
+        family.exact |= earlier.trace.sizes.exact & variant.trace.sizes.exact & varying.point.keys()
+    if len(family.variants) >= _MOST_REGIONS:
+        family.exact.update(varying.point)
+
+
+def _too_narrow(call: Call, family: _Family) -> int:
+    """How many variants have failed on a size or a number. A truth value needs no symbol."""
+
+    def reads_numbers(node: Any) -> bool:
+        is_truth = node.target is expect and node.args[1].dtype == torch.bool
+        return "guess" in node.meta and not is_truth
+
+    rivals = (variant for variant in family.variants if variant.allows(call))
+    return sum(any(map(reads_numbers, variant.trace.graph.nodes)) for variant in rivals)
 
 
 def _digest(key: Key) -> int:

@@ -19,6 +19,8 @@ from torch_bridge.ir.graph import inputs_of
 from torch_bridge.passes import partition
 from torch_bridge.passes.pipeline import IN_BACKWARD, before_partition
 from torch_bridge.stages import Call, Program, execute
+from torch_bridge.stages.delivery import as_result
+from torch_bridge.stages.trimming import trimmed
 from torch_bridge.state.convert import CPU, to_torch
 from torch_bridge.state.slot import torch_version
 from torch_bridge.xla.mode import program_mode
@@ -87,7 +89,10 @@ class Gradients:
         except WrongGuess as miss:
             raise BridgeError(f"the backward pass failed at {miss.guards[-1].where}") from miss
         devices = (call.tensor(n).device if type(n) is int else CPU for n in numbers)
-        return dict(zip(numbers, map(to_torch, outputs, devices)))
+        shapes = (
+            call.tensor(n).shape if type(n) is int else call.true_shape(n[1]) for n in numbers
+        )
+        return dict(zip(numbers, map(trimmed, map(to_torch, outputs, devices), shapes)))
 
 
 class _Past:
@@ -176,7 +181,7 @@ def with_history(
     backward = gradients.backward
     past = _Past(gradients, call, gradients.residuals(outputs) if kept else None, again)
     results = [
-        to_torch(outputs[p], device) for p, device in zip(backward.outputs, backward.devices)
+        as_result(call, outputs, *place) for place in zip(backward.outputs, backward.devices)
     ]
     # Without inputs, forward itself has made a tensor that requires a gradient.
     inputs = past.inputs() or [torch.empty(0, requires_grad=True)]

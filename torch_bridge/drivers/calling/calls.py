@@ -1,7 +1,7 @@
 """The wrapper's calls: through a program if one can stand for them, else in eager PyTorch."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -22,9 +22,25 @@ from torch_bridge.state.store import BUFFERS, PARAMS
 from torch_bridge.xla import turns
 from torch_bridge.xla.mode import is_outside_jax, program_mode
 
+# By the id of each array that a driver wants padded, the axis and its bucket. They have one size.
+Padding = Mapping[int, tuple[int, int]]
 
-def make_call(core: Core, method: Method, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """What the method returns."""
+
+def _call_of(core: Core, method: Method, arguments: Arguments, padding: Padding | None) -> Call:
+    call = Call(core, method, arguments)
+    if padding is not None:
+        call.finds_symbols = False
+        for number, array in enumerate(arguments.tensors):
+            if id(array) in padding:
+                axis, top = padding[id(array)]
+                call.varying.add_axis((number, axis % array.ndim), "length", array.shape[axis], top)
+    return call
+
+
+def make_call(
+    core: Core, method: Method, args: Any, kwargs: dict[str, Any], padding: Padding | None = None
+) -> Any:
+    """What the method returns. With `padding`, nothing else is padded."""
     store, arguments = core.store, None
     if is_capturing():  # This module is part of a larger one that is wrapped too.
         if store.ahead():
@@ -50,7 +66,7 @@ def make_call(core: Core, method: Method, args: tuple[Any, ...], kwargs: dict[st
                     "dispatch mode"
                 )
             with program_mode():
-                call = Call(core, method, arguments)
+                call = _call_of(core, method, arguments, padding)
                 return CallVariant.serve(call, functools.partial(_run, call))
         except (Untraceable, ModelError) as error:
             if arguments is not None and arguments.traced:
@@ -76,20 +92,17 @@ def _run(call: Call, variant: CallVariant) -> Any:
 
 
 def prepare(
-    core: Core, method: Method, args: Any, kwargs: Any, use: Callable[[Call, CallVariant], Any]
-) -> Any:
+    core: Core, method: Method, args: Any, kwargs: Any, use: Callable[[Call, CallVariant], Any],
+    padding: Padding | None = None,
+) -> Any:  # fmt: skip
     """Trace a call without making it, and return `use(call, variant)`."""
     with core.locked():
-        call = Call(core, method, Arguments(args, kwargs))
+        call = _call_of(core, method, Arguments(args, kwargs), padding)
+        call.is_made = False
         try:
             return CallVariant.serve(call, lambda variant: use(call, variant))
         except ModelError as failure:
             raise failure.located() from failure.__cause__
-
-
-def precompile(core: Core, args: Any, kwargs: Any) -> None:
-    """Compile the program of a call of forward."""
-    prepare(core, "forward", args, kwargs, lambda c, v: core.compiler.executable(v.plain(c)))
 
 
 def functional_call(

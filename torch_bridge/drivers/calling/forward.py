@@ -67,4 +67,6 @@ class Forward:
             tensors, repeats = call.arguments.tensors, bool(self.trace.guesses)
             given_up = {n for n in given_up if isinstance(tensors[n], jax.Array) and not repeats}
         writes, ahead = self.trace.writes, call.arguments.from_jax
-        return execute(call, program, {}, given_up, writes, lambda slot: write_back, ahead=ahead)
+        outputs = execute(call, program, {}, given_up, writes, lambda _: write_back, ahead=ahead)
+        call.measure(outputs)
+        return outputs

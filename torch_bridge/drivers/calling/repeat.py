@@ -14,7 +14,9 @@ from torch_bridge.drivers.calling.variant import CallVariant
 from torch_bridge.signature.objects import public_attributes
 from torch_bridge.signature.template import TENSOR, Builder
 from torch_bridge.stages import Call
+from torch_bridge.stages.binding import sized
 from torch_bridge.stages.key import modes
+from torch_bridge.stages.trimming import trimmed
 from torch_bridge.state.convert import host_view, to_torch
 from torch_bridge.xla import signals
 from torch_bridge.xla.mode import program_mode
@@ -23,6 +25,8 @@ from torch_bridge.xla.mode import program_mode
 def is_repeatable(call: Call, variant: CallVariant) -> bool:
     """Whether a call that just ran took distinct tensors, and did nothing but make new ones."""
     arguments, trace = call.arguments, variant.trace
+    if trace.sizes is not None and trace.sizes.found:
+        return False
     if arguments.from_jax or trace.backward or trace.writes or trace.effects or trace.strays:
         return False
     values, program = (*arguments.args, *arguments.kwargs.values()), variant.plain(call)
@@ -49,9 +53,10 @@ class Repeat:
         )
         self._scan, self._trace, program = call.scan, variant.trace, variant.plain(call)
         self._binding = call.core.store.bound[program]
-        self._program = program
+        self._program, self._point = program, call.point
+        self._shapes = [call.true_shape(result.position) for result in variant.trace.results]
         # In JAX's default mode, only a 64-bit argument would be narrowed on its way in.
-        self._is_wide = any(tensor.itemsize > 4 for tensor in arguments.tensors)
+        self._is_wide = any(struct.dtype.itemsize > 4 for struct in program.inputs.values())
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The result, or NotImplemented if anything differs. The caller holds the lock."""
@@ -66,7 +71,11 @@ class Repeat:
             return NotImplemented
         arrays = binding.arrays.copy()
         for position, source, _ in binding.open:
-            arrays[position] = host_view(tensors[source])
+            if self._point:
+                value = sized(self._point, source, self._program.inputs[source], tensors, None)
+                arrays[position] = host_view(value) if type(source) is int else value
+            else:
+                arrays[position] = host_view(tensors[source])
         if not jax.sharding.get_abstract_mesh().empty:
             with signals.held, program_mode():
                 return self._run(arrays)
@@ -86,8 +95,9 @@ class Repeat:
             outputs, trace = executable.run(arrays), self._trace
         except jax.errors.JaxRuntimeError:  # The long way makes room, or says what is wrong.
             return NotImplemented
-        if trace.template == (TENSOR, 0):
+        if trace.template == (TENSOR, 0) and not self._point:
             return to_torch(outputs[trace.results[0].position], trace.results[0].device)
         results = [to_torch(outputs[result.position], result.device) for result in trace.results]
+        results = list(map(trimmed, results, self._shapes))
         known = self._scan.surroundings.objects.__getitem__
-        return Builder(results, trace.code, known).build(trace.template)
+        return Builder(results, trace.code, known, point=self._point).build(trace.template)

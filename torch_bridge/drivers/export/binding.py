@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from torch_bridge.drivers.export.expressions import holds, linear, show
 from torch_bridge.drivers.export.structure import arrays_in, take_apart
 from torch_bridge.errors import BridgeError
+from torch_bridge.ir.expressions import holds, linear, show
 
 
 def bind(manifest: dict[str, Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:

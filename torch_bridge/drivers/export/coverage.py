@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from torch_bridge.drivers.export.dimensions import Shapes
-from torch_bridge.drivers.export.expressions import Expression, atoms, holds
 from torch_bridge.drivers.export.symbols import Symbols
 from torch_bridge.errors import BridgeError
+from torch_bridge.ir.expressions import Expression, atoms, holds
 
 MOST_PROGRAMS = 16
 _MOST_GAPS = 16

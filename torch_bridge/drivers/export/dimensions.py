@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from torch_bridge.drivers.export.expressions import Expression, linear
 from torch_bridge.drivers.export.structure import Node, children
 from torch_bridge.errors import BridgeError
+from torch_bridge.ir.expressions import Expression, linear
 
 
 @dataclasses.dataclass

@@ -1,6 +1,5 @@
 """Captures a call at one choice of symbols, and turns it into a serialised JAX program."""
 
-import contextlib
 import dataclasses
 import functools
 import os
@@ -13,16 +12,15 @@ import torch
 from torch_bridge.capture.inputs import Form
 from torch_bridge.capture.trace import Trace
 from torch_bridge.compat import jax_private
-from torch_bridge.compat.torch_symbolic import python_dispatcher
 from torch_bridge.drivers.export.changes import changed_state
 from torch_bridge.drivers.export.describe import describe
 from torch_bridge.drivers.export.dimensions import Shapes
-from torch_bridge.drivers.export.expressions import Expression, evaluate
 from torch_bridge.drivers.export.scope import Scope
 from torch_bridge.drivers.export.structure import Node
 from torch_bridge.drivers.export.symbols import Symbols
 from torch_bridge.errors import BridgeError, BridgeIndexError
 from torch_bridge.ir.dtypes import exact_dtype
+from torch_bridge.ir.expressions import Expression, evaluate
 from torch_bridge.ir.graph import SYMBOLIC, Spec, extract, has_condition, outputs_of
 from torch_bridge.signature.template import Builder
 from torch_bridge.stages import Call, Computation, Donation, Program, trace
@@ -104,14 +102,11 @@ class Exporter:
                 tensors.append(value)
                 return {"type": "array", "index": len(tensors) - 1}
 
-            # Some composite operators take symbolic sizes only in their Python form.
-            with python_dispatcher() if symbols.shape_env else contextlib.nullcontext():
-                returned = model(*args, **kwargs)
-            described.append(describe(returned, "the result", leaf))
+            described.append(describe(model(*args, **kwargs), "the result", leaf))
             return tensors
 
         forms = {number: Form(*spec, device=call.scan.device) for number, spec in enumerate(specs)}
-        found = trace(call, forms, method=flat_call, shape_env=symbols.shape_env)
+        found = trace(call, forms, method=flat_call, symbols=symbols)
         if found.writes:
             OverlapCheck(found)(call)
         return found, described[0]

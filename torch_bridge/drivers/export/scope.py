@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 import torch
 
-from torch_bridge.drivers.export.expressions import OPERATIONS, Expression, evaluate, holds
 from torch_bridge.drivers.export.symbols import Symbols
+from torch_bridge.ir.expressions import OPERATIONS, Expression, evaluate, holds
 
 _IN_JAX: dict[str, Callable[..., Any]] = {
     **OPERATIONS,

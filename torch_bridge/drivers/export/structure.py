@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from torch_bridge.drivers.export.expressions import evaluate
 from torch_bridge.drivers.export.records import Record, fields
 from torch_bridge.errors import BridgeError
+from torch_bridge.ir.expressions import evaluate
 
 Node = dict[str, Any]
 _SEQUENCES = ("tuple", "list", "namedtuple")

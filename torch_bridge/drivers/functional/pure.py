@@ -62,6 +62,7 @@ class _PureVariant(Variant):
     """What the calls with one key share."""
 
     limited = False  # JAX has traced the caller's function as often.
+    pads = False
 
     def __init__(self, call: Call) -> None:
         self._core, self.method, self._dtypes = call.core, call.method, dict(call.key.dtypes)

@@ -135,14 +135,14 @@ class FixedCache(caches.Cache):
                 self.stored = extend(self.stored, self._planned - self.capacity)
             self.capacity = self._planned
 
-    def arguments(self, inputs: dict[str, Any], size: int, length: int) -> dict[str, Any]:
-        """Those of `cached_forward`, for `inputs` after `length` tokens and padded to `size`."""
+    def arguments(self, inputs: dict[str, Any], length: int) -> dict[str, Any]:
+        """Those of `cached_forward`, for `inputs` after `length` tokens."""
         count = self.shapes.tokens(inputs).shape[1]
         inputs = {name: value for name, value in inputs.items() if name != "cache"}
         inputs |= {"use_cache": True, "return_dict": True}
         kept = inputs.get("logits_to_keep", 0 if self.all_logits else 1)
-        selects = count > 1 and isinstance(kept, int) and (size != count or 0 < kept < count)
-        inputs = self.shapes.pad(inputs, length, size, self.capacity)
+        selects = isinstance(kept, int) and 0 < kept < count
+        inputs = self.shapes.for_cache(inputs, length, self.capacity)
         return {
             "path": self._path,
             "kinds": self._kinds,
@@ -151,6 +151,7 @@ class FixedCache(caches.Cache):
             "cross": self._cross,
             "length": np.array(length, np.int64) if any(self.stored) else 0,
             "keep": np.arange(count, dtype=np.int64)[-kept:] if selects else None,
+            "tokens": self.shapes.tokens_name(inputs),
             "inputs": converted(inputs, torch.Tensor, host_view),
         }
 
@@ -161,10 +162,11 @@ class FixedCache(caches.Cache):
             raise self.overflow(count)
         size = self.shapes.padded_length(inputs, self.length)
         if self.all_logits and self.length:
-            size = count
-        self.reserve(size)
-        arguments = self.arguments(inputs, size, self.length)
-        (kind, fields), stored, cross = self._run.call(cached_forward, (), arguments)
+            size = None
+        self.reserve(count if size is None or any(self.stored) else size)
+        arguments = self.arguments(inputs, self.length)
+        padding = {} if size is None else self.shapes.padding(arguments["inputs"], size)
+        (kind, fields), stored, cross = self._run.call(cached_forward, (), arguments, padding)
         self.has_run = True
         for name in fields.keys() & {"attentions", "decoder_attentions"}:
             fields[name] = tuple(

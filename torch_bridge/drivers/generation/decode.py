@@ -62,7 +62,7 @@ def decode(model: Any, cache: FixedCache, request: Request) -> Any:
 
     def make_loop() -> Loop:
         cache.reserve(1)
-        return Loop(run.core, cache.arguments(inputs, 1, first), cache.shapes.names)
+        return Loop(run.core, cache.arguments(inputs, first), cache.shapes.names)
 
     loop = make_loop()
     cache.prefilled = None  # From here on, this loop does not give up.

@@ -34,15 +34,8 @@ class _Encoder:
         return getattr(self._encoder, name)
 
     def __call__(self, *args: Any, **inputs: Any) -> Any:
-        padded = None if args or self._shapes is None else self._shapes.pad_for_encoder(inputs)
-        if padded is not None:
-            outputs = self._run.call_module(self._path, **padded)
-            if isinstance(outputs, dict) and list(outputs) == ["last_hidden_state"]:
-                states = outputs["last_hidden_state"]
-                if states.shape[:2] == padded["input_ids"].shape:
-                    length = inputs["input_ids"].shape[1]
-                    return type(outputs)(last_hidden_state=states[:, :length])
-        return self._run.call_module(self._path, *args, **inputs)
+        padding = None if args or self._shapes is None else self._shapes.encoder_padding(inputs)
+        return self._run.call_module(self._path, args, inputs, padding)
 
 
 class Driver(StandIn):

@@ -19,12 +19,11 @@ from torch_bridge.xla.mode import program_mode
 
 
 def generate(
-    core: Core, args: tuple[Any, ...], kwargs: dict[str, Any], forward: Any, lowers: bool = False
+    core: Core, args: tuple[Any, ...], kwargs: dict[str, Any], lowers: bool = False
 ) -> Any:
     """What `model.generate(*args, **kwargs)` returns, in the kind of arrays that it is given.
 
-    `forward` makes the calls of the whole model. With `lowers`, nothing runs, and the result is
-    the list of the programs that would.
+    With `lowers`, nothing runs, and the result is the list of the programs that would.
     """
     turns.refuse_if_forked()
     model = core.model
@@ -34,7 +33,7 @@ def generate(
             f"{type(model).__name__} has no generate method. Wrap a model with a language-model "
             "head, such as one from AutoModelForCausalLM or AutoModelForSeq2SeqLM"
         )
-    run = Run(core, forward, _drivers(model), [] if lowers else None)
+    run = Run(core, _drivers(model), [] if lowers else None)
     if lowers and not run.drivers:
         raise BridgeError("lower_generate is for transformers' models. Use lower() on the forward")
     if isinstance(method, types.MethodType) and method.__self__ is model:

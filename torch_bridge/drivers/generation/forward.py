@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from transformers.cache_utils import (
     Cache,
     DummyLayer,
@@ -17,7 +18,8 @@ Pairs = tuple[tuple[Any, ...], ...]  # For each layer its keys and values, or ()
 class _Layer(StaticLayer):
     """Keeps token `n` at place `n`. A sliding window is left to the model's mask."""
 
-    def __init__(self, pair: tuple[Any, ...], length: Any, capacity: int, sliding: bool) -> None:
+    def __init__(self, pair: Any, length: Any, count: int, capacity: int, sliding: bool) -> None:
+        self._count = count
         self.keys, self.values = pair or (None, None)
         self.is_initialized, self.is_sliding = bool(pair), sliding
         self.cumulative_length, self.max_cache_len = length, capacity
@@ -28,8 +30,10 @@ class _Layer(StaticLayer):
             places = torch.arange(count, device=key_states.device) + self.cumulative_length
             self.keys = self.keys.index_copy(-2, places, key_states)
             self.values = self.values.index_copy(-2, places, value_states)
-        elif count == self.max_cache_len:
-            self.keys, self.values, self.is_initialized = key_states, value_states, True
+        elif count == self._count:
+            room = (0, 0, 0, self.max_cache_len - count)
+            self.keys, self.values = (F.pad(new, room) for new in (key_states, value_states))
+            self.is_initialized = True
         else:
             raise ValueError("the model caches something other than one entry for each token")
         self.cumulative_length = self.cumulative_length + count
@@ -42,11 +46,12 @@ def _pairs(cache: Any) -> Pairs:
 
 def cached_forward(
     model: Any, *, path: str, kinds: tuple[str, ...], capacity: int, stored: Pairs,
-    cross: Pairs | None, length: Any, keep: Any, inputs: dict[str, Any],
+    cross: Pairs | None, length: Any, keep: Any, tokens: str, inputs: dict[str, Any],
 ) -> tuple[Any, Pairs, Pairs | None]:  # fmt: skip
     """The outputs with logits at the positions `keep`, the new cache, and a new cross cache."""
+    count = inputs[tokens].shape[1]
     layers = [
-        DummyLayer() if kind == "none" else _Layer(pair, length, capacity, kind == "sliding")
+        DummyLayer() if kind == "none" else _Layer(pair, length, count, capacity, kind == "sliding")
         for kind, pair in zip(kinds, stored)
     ]
     cache = own = Cache(layers=layers)

@@ -73,7 +73,7 @@ class _Places(NamedTuple):
 class _Step(Variant):
     """The model on one token, with the loops that have been built around it."""
 
-    limited, has_other_way = False, True
+    limited, pads, has_other_way = False, False, True
 
     def __init__(self, call: Call) -> None:
         try:

@@ -5,7 +5,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torch_bridge.drivers.buckets.sizes import bucket, padded
+from torch_bridge.drivers.calling.calls import Padding
+from torch_bridge.ir.sizes import bucket
+
 
 SHORTEST_PROMPT = 32
 SMALLEST_CACHE = 128
@@ -58,10 +60,13 @@ class Shapes:
         size = bucket(max(needed, wanted), smallest)
         return min(size, self.positions) if self.positions and needed <= self.positions else size
 
+    def tokens_name(self, inputs: dict[str, Any]) -> str:
+        """Which input has the new tokens or their embeddings."""
+        return "inputs_embeds" if inputs.get(self.names.tokens) is None else self.names.tokens
+
     def tokens(self, inputs: dict[str, Any]) -> torch.Tensor:
-        """The new tokens or their embeddings."""
-        tokens = inputs.get(self.names.tokens)
-        return inputs["inputs_embeds"] if tokens is None else tokens
+        """That input."""
+        return inputs[self.tokens_name(inputs)]
 
     def is_text_only(self, inputs: dict[str, Any]) -> bool:
         """Whether we know what each of the inputs means for each token."""
@@ -69,24 +74,18 @@ class Shapes:
         plain = (bool, int, float, str, type(None))
         return all(name in known or isinstance(value, plain) for name, value in inputs.items())
 
-    def padded_length(self, inputs: dict[str, Any], length: int) -> int:
-        """How many tokens to run in the place of those that follow `length` cached ones."""
+    def padded_length(self, inputs: dict[str, Any], length: int) -> int | None:
+        """The bucket for the tokens that follow `length` cached ones, if they get one."""
         count = self.tokens(inputs).shape[1]
         short = count <= (_SHORT_DECODER_PROMPT if self.has_encoder and not length else 1)
         if short or not self._takes_mask or wants_details(inputs) or not self.is_text_only(inputs):
-            return count
+            return None
         size = bucket(count, SHORTEST_PROMPT)
         return size if self.positions is None else max(count, min(size, self.positions - length))
 
-    def pad(self, inputs: dict[str, Any], length: int, size: int, capacity: int) -> dict[str, Any]:
-        """Inputs for `size` tokens and a cache of `capacity`.
-
-        Padding goes on the right, where no real token sees it and later tokens overwrite it.
-        """
+    def for_cache(self, inputs: dict[str, Any], length: int, capacity: int) -> dict[str, Any]:
+        """Inputs whose masks hide the unused room of a cache that has `length` tokens so far."""
         tokens, inputs = self.tokens(inputs), dict(inputs)
-        for name, axis in self._per_token.items():
-            if inputs.get(name) is not None and size != tokens.shape[1]:
-                inputs[name] = padded(inputs[name], axis, size, None)
         if self._takes_mask:
             _extend_mask(inputs, self.names.mask, tokens, length + tokens.shape[1], capacity)
         encoded: Any = inputs.get("encoder_outputs")
@@ -95,18 +94,25 @@ class Shapes:
             states = encoded["last_hidden_state"]
             width = bucket(states.shape[1], SMALLEST_CACHE)
             _extend_mask(inputs, "attention_mask", states, states.shape[1], width)
-            inputs["encoder_outputs"] = type(encoded)(last_hidden_state=padded(states, 1, width, 0))
+            inputs["encoder_outputs"] = type(encoded)(last_hidden_state=_extended(states, width))
         return dict(sorted(inputs.items()))
 
-    def pad_for_encoder(self, inputs: dict[str, Any]) -> dict[str, Any] | None:
-        """The encoder's inputs at a bucket's length, or None if they are not plain text."""
+    def padding(self, inputs: dict[str, Any], size: int) -> Padding:
+        """The axes along which inputs have one entry for each token, with room for `size`."""
+        given = ((inputs.get(name), axis) for name, axis in self._per_token.items())
+        return {id(array): (axis, size) for array, axis in given if array is not None}
+
+    def encoder_padding(self, inputs: dict[str, Any]) -> Padding | None:
+        """The same for the encoder's inputs, or None if they are not plain text."""
         tensors = {name for name, value in inputs.items() if isinstance(value, torch.Tensor)}
-        if tensors - {"attention_mask"} != {"input_ids"} or wants_details(inputs):
+        if tensors - {"attention_mask"} != {"input_ids"}:
             return None
-        tokens, inputs = inputs["input_ids"], dict(inputs)
-        size = self.size(tokens.shape[1], SHORTEST_PROMPT)
-        _extend_mask(inputs, "attention_mask", tokens, tokens.shape[1], size)
-        return dict(sorted((inputs | {"input_ids": padded(tokens, 1, size, None)}).items()))
+        size = self.size(inputs["input_ids"].shape[1], SHORTEST_PROMPT)
+        return {id(inputs[name]): (-1, size) for name in tensors}
+
+
+def _extended(tensor: torch.Tensor, size: int) -> torch.Tensor:
+    return torch.nn.functional.pad(tensor, (0, 0) * (tensor.ndim - 2) + (0, size - tensor.shape[1]))
 
 
 def _extend_mask(inputs: dict[str, Any], name: str, like: Any, length: int, size: int) -> None:
@@ -117,4 +123,4 @@ def _extend_mask(inputs: dict[str, Any], name: str, like: Any, length: int, size
         raise ValueError(
             f"{name} has the shape {tuple(mask.shape)}, where the tokens have {(len(like), length)}"
         )
-    inputs[name] = padded(mask, 1, size, 0)
+    inputs[name] = _extended(mask, size)

@@ -14,7 +14,7 @@ import jax
 import torch
 from torch import nn
 
-from torch_bridge.drivers.calling.calls import make_call, prepare
+from torch_bridge.drivers.calling.calls import Padding, make_call, prepare
 from torch_bridge.drivers.calling.variant import CallVariant
 from torch_bridge.errors import BridgeError, BridgeWarning
 from torch_bridge.ir.graph import outputs_of
@@ -27,32 +27,36 @@ class Run:
     """One call of `generate`."""
 
     core: Core
-    forward: Callable[..., Any]  # Like `make_call`, for the root; it may pad to buckets.
     drivers: dict[str, type]  # The classes of the stand-ins for transformers models, by path.
     lowered: list[jax.stages.Lowered] | None = None  # If programs are only lowered, to go here.
     calls: int = 0
 
-    def call(self, method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def call(
+        self, method: Any, args: tuple[Any, ...], kwargs: Any, padding: Padding | None = None
+    ) -> Any:
         """Make a compiled call."""
         self.calls += 1
         if self.lowered is not None:
-            return prepare(self.core, method, args, kwargs, self._lower)
-        return (self.forward if method == "forward" else make_call)(self.core, method, args, kwargs)
+            return prepare(self.core, method, args, kwargs, self._lower, padding)
+        return make_call(self.core, method, args, kwargs, padding)
 
     def _lower(self, call: Call, variant: CallVariant) -> Any:
         """The result of a call that is not made: zeros, which take no memory."""
         assert self.lowered is not None
         self.lowered.append(variant.plain(call).lower().staged)
         trace, outputs = variant.trace, outputs_of(variant.trace.graph)
-        specs = [outputs[result.position].meta["spec"] for result in trace.results]
-        zeros = [torch.zeros((), dtype=dtype).expand(shape) for shape, dtype in specs]
+        specs = [(r.position, *outputs[r.position].meta["spec"]) for r in trace.results]
+        zeros = [
+            torch.zeros((), dtype=dtype).expand(call.true_shape(position) or shape)
+            for position, shape, dtype in specs
+        ]
         return deliver(call, dataclasses.replace(trace, effects=[]), zeros)
 
-    def call_module(self, path: str, /, *args: Any, **kwargs: Any) -> Any:
+    def call_module(self, path: str, args: Any, kwargs: Any, padding: Padding | None = None) -> Any:
         """Make a compiled call of the submodule at a path."""
         if not path:
-            return self.call("forward", args, kwargs)
-        return self.call(_submodule, (path, "__call__", *args), kwargs)
+            return self.call("forward", args, kwargs, padding)
+        return self.call(_submodule, (path, "__call__", *args), kwargs, padding)
 
     def slow_path(self, message: str) -> None:
         """Warn, or with strict=True refuse."""
@@ -87,7 +91,7 @@ class StandIn:
     _path: str
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._run.call_module(self._path, *args, **kwargs)
+        return self._run.call_module(self._path, args, kwargs)
 
     def __getattr__(self, name: str) -> Any:
         path = f"{self._path}.{name}".removeprefix(".")

@@ -6,16 +6,16 @@ from typing import Any
 import numpy as np
 
 from torch_bridge.errors import BridgeError
-from torch_bridge.signature.arguments import Arguments
 from torch_bridge.stages import Call
 from torch_bridge.state import watch
 from torch_bridge.state.convert import as_tensor
 from torch_bridge.state.placement import Placement
 
 
-def examples(arguments: Arguments, parts: int, placement: Placement) -> list[int]:
+def examples(call: Call, parts: int, placement: Placement) -> list[int]:
     """The arguments that hold examples: those as long as the first that has an axis."""
-    lengths = {n: shape[0] for n, (shape, _, _) in enumerate(arguments.specs) if shape}
+    lengths = {n: shape[0] for n, (shape, _, _) in enumerate(call.arguments.specs) if shape}
+    tops = {n: call.varying.tops[name] for (n, axis), name in call.varying.axes.items() if not axis}
     size = next(iter(lengths.values()), 0)
     if parts > 1 and (not size or size % parts):
         raise BridgeError(
@@ -23,7 +23,7 @@ def examples(arguments: Arguments, parts: int, placement: Placement) -> list[int
             "is the length of the first tensor among the arguments"
         )
     shards = getattr(placement, "batch_shards", 1)
-    if lengths and all(length % shards for length in lengths.values()):
+    if lengths and all(length % shards for length in (lengths | tops).values()):
         raise BridgeError(
             f"a batch of {size} does not divide among {shards} devices. Use a multiple of "
             f"{shards}, and drop or pad the last batch of an epoch"

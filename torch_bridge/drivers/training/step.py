@@ -17,7 +17,7 @@ from torch_bridge.drivers.training.variant import StepVariant
 from torch_bridge.errors import BridgeError
 from torch_bridge.options import require_switch, with_checked_names
 from torch_bridge.signature.arguments import Arguments
-from torch_bridge.stages import Call, Core
+from torch_bridge.stages import Call, Core, Program
 from torch_bridge.stages.variants import Variants
 
 
@@ -76,7 +76,7 @@ class TrainStep:
         words = draw_seed(generator if seed is None else generator.manual_seed(int(seed)))
         self._seed: list[int] = core.placement.agreed(words).tolist()
         self._count = 0
-        self._variants = Variants(StepVariant, self._optimizer, settings)
+        self._variants = Variants(StepVariant, self._optimizer, settings, pads=accumulate == 1)
 
     @property
     def count(self) -> int:
@@ -100,13 +100,12 @@ class TrainStep:
     def lower(self, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
         """The program of a step on such a batch. It needs no values, and allocates no state."""
         with self._core.locked():
-            return self._variants.run(self._call(args, kwargs), StepVariant.program).lower().staged
+            return self._program(args, kwargs).lower().staged
 
     def compile(self, /, *args: Any, **kwargs: Any) -> jax.stages.Compiled:
         """The executable of a step on such a batch, made ahead of time. It takes no step."""
         with self._core.locked():
-            program = self._variants.run(self._call(args, kwargs), StepVariant.program)
-            return self._core.compiler.executable(program).compiled
+            return self._core.compiler.executable(self._program(args, kwargs)).compiled
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write parameters, buffers, optimizer state and random state to a folder.
@@ -139,6 +138,11 @@ class TrainStep:
         slots = selection.trained(self._core.store)
         self._optimizer.prepare(selection.structs(slots))
         return self._optimizer.arrays(lambda: {name: slot.owned() for name, slot in slots.items()})
+
+    def _program(self, args: Any, kwargs: Any) -> Program:
+        call = self._call(args, kwargs)
+        call.is_made = False
+        return self._variants.run(call, StepVariant.program)
 
     def _call(self, args: Any, kwargs: Any) -> Call:
         with torch.no_grad():  # A batch gets no gradient.

@@ -63,6 +63,7 @@ class Update:
         self._layouts = {name: call.slot(number).sharding for name, number in trained.items()}
         self._forward = len(backward.forward)
         self._kept = [result.position for result in trace.results]
+        self._kept += trace.sizes.found.values() if trace.sizes else ()
         self._kept += range(self._forward - len(totals), self._forward)
         mark_blocks(graph, settings.blocks)
         if settings.offload:

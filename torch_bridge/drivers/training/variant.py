@@ -12,8 +12,8 @@ from torch_bridge.drivers.training.loss import trace_loss
 from torch_bridge.drivers.training.optimizer import Optimizer
 from torch_bridge.drivers.training.update import OPTIMIZER, Settings, Update
 from torch_bridge.errors import BridgeError
+from torch_bridge.ir.sizes import is_size
 from torch_bridge.stages import Call, Donation, Program, Variant, delivery, execute
-from torch_bridge.state.convert import to_torch
 
 
 class StepVariant(Variant):
@@ -22,7 +22,7 @@ class StepVariant(Variant):
     def __init__(self, call: Call, optimizer: Optimizer, settings: Settings) -> None:
         store, placement = call.core.store, call.core.placement
         slots, sources = selection.trained(store), call.sources()
-        split = batches.examples(call.arguments, settings.accumulate, placement)
+        split = batches.examples(call, settings.accumulate, placement)
         trace, whole = trace_loss(call, split, settings.accumulate, settings.autocast)
         super().__init__(trace)
         self._optimizer, self._params = optimizer, selection.structs(slots)
@@ -35,6 +35,7 @@ class StepVariant(Variant):
             store.refuse_double_donation({id(call.tensor(n)) for n in changed if n >= call.given})
         optimizer.prepare(self._params)
         specs = {n: call.spec(n) for n in (*changed, *computation.inputs) if type(n) is int}
+        specs |= {source: spec for source, spec in computation.inputs.items() if is_size(source)}
         donations = [Donation(w.source, w.position, rolls_back=True) for w in self._writes]
         self._program = Program(
             update, computation.target, call.structs(specs) | {OPTIMIZER: optimizer.structs},
@@ -77,9 +78,10 @@ class StepVariant(Variant):
             call, program, own, (), self._writes, lambda slot: not slot.name, adopt,
             ahead=call.arguments.from_jax, precious=not optimizer.is_initial,
         )  # fmt: skip
+        call.measure(outputs)
         if call.arguments.from_jax:
             return delivery.deliver_arrays(call, trace, outputs)
-        tensors = [to_torch(outputs[result.position], result.device) for result in trace.results]
+        tensors = [delivery.as_result(call, outputs, r.position, r.device) for r in trace.results]
         for number, result in enumerate(trace.results if trace.effects else ()):
             if result.same_as is not None and isinstance(call.tensor(result.same_as), torch.Tensor):
                 tensors[number] = call.tensor(result.same_as)

@@ -1,6 +1,6 @@
 """Arithmetic on named sizes, in a form that JSON can hold.
 
-An expression is a number, a bool, the name of a size, or a list of an operation and its operands.
+An expression is a number, a bool, the name of a symbol, or a list of an operation and its operands.
 """
 
 import functools

@@ -1,0 +1,165 @@
+"""Sizes and numbers of one capture as torch's symbols, and all that torch assumed about them."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import sympy
+
+from torch_bridge.compat import torch_symbolic
+from torch_bridge.errors import Untraceable
+from torch_bridge.ir.expressions import Expression
+from torch_bridge.ir.graph import SYMBOLIC
+
+_CLASSES = {
+    "+": "Add",
+    "*": "Mul",
+    "/": "IntTrueDiv FloatTrueDiv",
+    "//": "FloorDiv CleanDiv",
+    "%": "Mod PythonMod",
+    "**": "Pow PowByNatural FloatPow",
+    "==": "Equality",
+    "!=": "Unequality",
+    "<": "StrictLessThan",
+    "<=": "LessThan",
+    ">": "StrictGreaterThan",
+    ">=": "GreaterThan",
+    "and": "And",
+    "or": "Or",
+    "not": "Not",
+    "abs": "Abs",
+    "ceil": "CeilToInt ceiling",
+    "float": "ToFloat",
+    "floor": "FloorToInt floor",
+    "log2": "OpaqueUnaryFn_log2",
+    "max": "Max",
+    "min": "Min",
+    "round": "RoundToInt",
+    "sqrt": "OpaqueUnaryFn_sqrt",
+    "trunc": "TruncToInt",
+}
+_OPERATIONS = {kind: name for name, kinds in _CLASSES.items() for kind in kinds.split()}
+_SETTINGS = {"allow_scalar_outputs": False, "allow_dynamic_output_shape_ops": False}
+
+
+class _Lenient(torch_symbolic.ShapeEnv):
+    """Lets one trace serve the sizes 0 and 1 too.
+
+    torch asks about them to take short cuts, and names the answer that is always safe.
+    """
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        self.where: Callable[[], str] = str  # The line that is running.
+        self.fixed_at: dict[Any, str] = {}  # By symbol, the line of its last guard of equality.
+
+    def evaluate_expr(self, *args: Any, **kwargs: Any) -> Any:
+        count = len(self.guards)
+        answer = super().evaluate_expr(*args, **kwargs)
+        for guard in self.guards[count:]:
+            if isinstance(guard.expr, sympy.Eq):
+                self.fixed_at.update(dict.fromkeys(guard.expr.free_symbols, self.where()))
+        return answer
+
+    def evaluate_sym_node(
+        self, sym_node: Any, size_oblivious: bool = False, fallback_value: bool | None = None
+    ) -> Any:
+        if fallback_value is not None:
+            condition = sym_node.expr
+            sizes = [s for s in condition.free_symbols if self.var_to_range[s].lower in (0, 1)]
+            if sizes and _for_larger(condition, frozenset(sizes)) == fallback_value:
+                return sympy.sympify(fallback_value)
+        return super().evaluate_sym_node(sym_node, size_oblivious, fallback_value)
+
+
+@functools.lru_cache(maxsize=4096)
+def _for_larger(condition: Any, sizes: frozenset[Any]) -> Any:
+    """A condition with each of these sizes at least 2. sympy reduces it if that decides it."""
+    larger = {size: sympy.Dummy(integer=True, positive=True) + 1 for size in sizes}
+    sides = condition.xreplace(larger)
+    if isinstance(sides, sympy.Rel):
+        return sides.func(sympy.expand(sides.lhs - sides.rhs), 0)
+    return sides
+
+
+class Symbols:
+    """`point` has each symbol's value in the call that is captured, and `sizes` its stand-in.
+
+    With `pads`, the graph is going to be padded. Then sizes that depend on values become symbols
+    too, and with `items` so do the numbers that Python takes out of tensors.
+    """
+
+    def __init__(self, pads: bool = False, items: bool = False) -> None:
+        self.pads, self.items = pads, items
+        self.point: dict[str, Any] = {}
+        self.sizes: dict[str, Any] = {}
+        self.names: dict[Any, str] = {}  # By sympy's symbol.
+        self.counts: set[str] = set()  # Those that are sizes, and may be 0.
+        self.shape_env: Any = _Lenient(**_SETTINGS) if pads else None
+
+    def add(self, name: str, value: float, least: int | None) -> Any:
+        """A new symbol for a size of at least `least`, or for None any number."""
+        env = self.shape_env = self.shape_env or torch_symbolic.ShapeEnv(**_SETTINGS)
+        source = torch_symbolic.ConstantSource(f"size{len(self.names)}")
+        symbol = env.create_symbol(
+            value, source, torch_symbolic.DimDynamic.DYNAMIC, None, bool(least) or None, least != 2
+        )
+        if least in (0, 1):
+            env.constrain_symbol_range(symbol, least, torch_symbolic.UNBOUNDED)
+        self.counts.update([name] if least == 0 else [])
+        wrap = env.create_symfloatnode if isinstance(value, float) else env.create_symintnode
+        self.names[symbol], self.point[name] = name, value
+        self.sizes[name] = wrap(symbol, hint=value)
+        return self.sizes[name]
+
+    def tracing(self) -> contextlib.AbstractContextManager[Any]:
+        """Some composite operators take symbolic sizes only in their Python form."""
+        return torch_symbolic.python_dispatcher() if self.shape_env else contextlib.nullcontext()
+
+    def term(self, size: Any) -> Any:
+        """A symbolic number in sympy's form, with the equalities that torch has found applied."""
+        return self.shape_env.replace(size.node.expr)
+
+    def expression(self, size: Any) -> Expression:
+        """The same for a number or a symbolic one, in our form."""
+        return self.convert(self.term(size)) if isinstance(size, SYMBOLIC) else size
+
+    def facts(self) -> list[Any]:
+        """sympy's conditions for the capture so far to be valid, in the order that they arose."""
+        if (env := self.shape_env) is None:
+            return []
+        facts = [guard.expr for guard in env.guards]
+        facts += [item.expr for items in env.deferred_runtime_asserts.values() for item in items]
+        for symbol in self.names:  # Some of torch's checks narrow a symbol and leave no guard.
+            bounds = env.var_to_range[symbol]
+            if bounds.lower.is_Integer:
+                facts.append(symbol >= bounds.lower)
+            if bounds.upper.is_Integer:
+                facts.append(symbol <= bounds.upper)
+            facts.append(sympy.Eq(symbol, env.replace(symbol)))
+        return facts
+
+    def specialised(self) -> dict[str, str]:
+        """The symbols of which the code has read the very value, each with the reason in words."""
+        found = {}
+        for fact in self.facts():
+            if isinstance(fact, sympy.Eq) and fact.lhs in self.names and fact.rhs.is_Number:
+                where = self.shape_env.fixed_at.get(fact.lhs, "some line")
+                found[self.names[fact.lhs]] = f"the code at {where} needs its value"
+        return found
+
+    def convert(self, term: Any) -> Expression:
+        """A term of sympy's in our form."""
+        if term in (sympy.true, sympy.false) and not term.is_Number:
+            return bool(term)
+        if term.is_Integer or term.is_Float:
+            return int(term) if term.is_Integer else float(term)
+        if term.is_Rational:
+            return ["/", term.p, term.q]
+        if term in self.names:
+            return self.names[term]
+        kind = type(term).__name__
+        if kind not in _OPERATIONS:
+            raise Untraceable(f"the model computes {term} from a dynamic size, which has no form")
+        return [_OPERATIONS[kind], *map(self.convert, term.args)]

@@ -1,1 +1,0 @@
-"""Pads varying axes up to a few sizes, so that a few programs serve all shapes."""

@@ -1,0 +1,91 @@
+"""Matrix products, attention and recurrent layers. Both factors are zeroed: 0 times NaN is NaN."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_bridge.ops.grouped import grouped_mm_transposed
+from torch_bridge.ops.recurrent import first_steps
+from torch_bridge.passes.padding.bounds import Unmaskable, is_symbolic, plain
+from torch_bridge.passes.padding.builder import Builder
+from torch_bridge.passes.padding.registry import WHOLE, masks
+from torch_bridge.passes.padding.values import Padded
+
+aten = torch.ops.aten
+_map = torch.fx.node.map_aggregate
+
+
+def _factors(p: Builder, left: Padded, right: Padded) -> tuple[Tensor, Tensor]:
+    return p.filled(left, 0, [-1]), p.filled(right, 0, [max(right.ndim - 2, 0)])
+
+
+@masks("mm.default", "bmm.default", "mv", "dot", along=())
+def _product(p: Builder, left: Padded, right: Padded) -> Tensor:
+    return p.node.target(*_factors(p, left, right))
+
+
+@masks("addmm.default", "baddbmm.default", "addmv", along=())
+def _scaled_sum(p: Builder, bias: Padded, left: Padded, right: Padded, **scales: Any) -> Tensor:
+    if any(map(is_symbolic, scales.values())):
+        raise Unmaskable(*scales.values())
+    return p.node.target(bias.tensor, *_factors(p, left, right), **scales)
+
+
+def _zeroed(p: Builder, arguments: Any) -> Any:
+    return _map(arguments, lambda x: p.filled(x, 0) if isinstance(x, Padded) else x)
+
+
+@masks("scaled_dot_product_attention", along=[-2, -1], table=WHOLE)
+def _attention(p: Builder, operator: Any, *args: Any, **options: Any) -> Any:
+    """Padding keys are hidden by the mask, in a form that the fused kernels read as a formula."""
+    query, key, value, mask, dropout, causal = args
+    if is_symbolic(scale := options["scale"]):
+        query = Padded(query.tensor * p.value(scale), query.axes)
+        options = options | {"scale": 1.0}
+    if query.varies(-1) or (options["enable_gqa"] and query.varies(-3)):
+        raise Unmaskable(query.shape[-1], *query.shape[-3:-2])
+    if mask is not None:
+        mask = mask.tensor if mask.dtype == torch.bool else p.filled(mask, 0)
+    sees_no_padding = causal and plain(key.shape[-2] - query.shape[-2]) == 0
+    if key.varies(-2) and not sees_no_padding:
+        hidden = p.padding(key.axes[-2]).reshape(1, -1)
+        if mask is None or mask.dtype == torch.bool:
+            mask = ~hidden if mask is None else mask & ~hidden
+        else:
+            mask = mask.masked_fill(hidden, -math.inf)
+    return operator, (*_zeroed(p, (query, key, value)), mask, dropout, causal), options
+
+
+@masks("lstm.input", "gru.input", "rnn_tanh.input", "rnn_relu.input", along=(), table=WHOLE)
+def _recurrent(p: Builder, operator: Any, x: Padded, *args: Any) -> Any:
+    """A step in the padding keeps the state, in either direction."""
+    time, zeroed = int(args[-1]), _zeroed(p, (x, *args))
+    if not x.varies(time):
+        return operator, zeroed, {}
+    if not p.decide(x.shape[time] > 0):
+        raise Unmaskable
+    return first_steps, (*zeroed, operator.overloadpacket.__name__, ~p.padding(x.axes[time])), {}
+
+
+@masks("_grouped_mm", grouped_mm_transposed, table=WHOLE)
+def _grouped(p: Builder, operator: Any, left: Padded, right: Padded, ends: Any, *args: Any) -> Any:
+    """Rows after the last group take no part."""
+    if left.ndim != 2 or right.ndim != 3 or right.varies(0, 1, 2):
+        raise Unmaskable
+    return operator, (p.filled(left, 0), right, ends, *args), {}
+
+
+@masks("ctc_loss.Tensor", table=WHOLE)
+def _ctc_loss(p: Builder, operator: Any, scores: Padded, labels: Padded, *args: Any) -> Any:
+    """It reads no further than the lengths that it is given."""
+    if scores.ndim != 3 or scores.varies(1, 2):
+        raise Unmaskable(*scores.shape[1:])
+    if labels.ndim != 2 and labels.varies(0):
+        raise Unmaskable(*labels.shape)
+    for lengths, size in zip(args, (scores.shape[0], labels.shape[-1])):
+        aten._assert_async(
+            (lengths.tensor <= p.size(size)).all(), "ctc_loss: a length is too large"
+        )
+    return operator, (p.filled(scores, 0), labels, *args), {}
