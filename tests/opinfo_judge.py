@@ -117,7 +117,7 @@ def _assert_as_accurate(got, want, exact):
     assert ours <= 2 * theirs, f"an error of {ours:.3g} against float64; eager has {theirs:.3g}"
 
 
-def _compare(op, sample, module, evaluate, got, want):
+def compare(op, sample, module, evaluate, got, want):
     assert [(x.shape, x.dtype) for x in got] == [(x.shape, x.dtype) for x in want]
     if not _has_definite_values(op, sample):
         return
@@ -132,24 +132,34 @@ def _compare(op, sample, module, evaluate, got, want):
             _assert_as_accurate(ours, theirs, exact)
 
 
+def evaluator(mode):
+    """`evaluate(module, tensors)` gives what is compared in this mode."""
+    return _gradients if mode == "gradient" else _results
+
+
+def samples_of(op, mode, seed, count, suits=None):
+    """Some samples, drawn by the seed, each with its module. One of its tensors `suits`."""
+    torch.manual_seed(seed)
+    inputs = list(op.sample_inputs("cpu", MODES[mode], requires_grad=mode == "gradient"))
+    if suits is not None:
+        modules = ((sample, _Call(op, sample)) for sample in inputs)
+        inputs = [x for x, module in modules if module.dense and any(map(suits, module.fresh()))]
+    drawn = random.Random(seed).sample(inputs, min(count, len(inputs)))
+    return [(sample, module) for sample in drawn if (module := _Call(op, sample)).dense]
+
+
 def judge(op, mode, seed, samples):
     """Raise unless some samples of the operator, drawn by the seed, agree with eager."""
-    verdict, evaluate = Verdict(), _gradients if mode == "gradient" else _results
+    verdict, evaluate = Verdict(), evaluator(mode)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        torch.manual_seed(seed)
-        inputs = op.sample_inputs("cpu", MODES[mode], requires_grad=mode == "gradient")
-        inputs = list(inputs)
-        for sample in random.Random(seed).sample(inputs, min(samples, len(inputs))):
-            module = _Call(op, sample)
-            if not module.dense:
-                continue
+        for sample, module in samples_of(op, mode, seed, samples):
             try:
                 want = evaluate(module, module.fresh())
             except (RuntimeError, TypeError, ValueError, IndexError):
                 continue  # The database lists some samples that eager PyTorch refuses too.
             fast = tb.JittableModule(module)
-            _compare(op, sample, module, evaluate, evaluate(fast, module.fresh()), want)
+            compare(op, sample, module, evaluate, evaluate(fast, module.fresh()), want)
             verdict.samples += 1
             verdict.on_host |= bool(fast.stats.host_operators or fast.stats.eager_calls)
     return verdict

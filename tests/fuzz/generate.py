@@ -134,12 +134,17 @@ def _settings(seed, rng):
     return Program(seed, driver, dtype, whole, gradients, mesh)
 
 
-def generate(seed):
+def generate(seed, size=None):
+    """With `size`, the first input is small, and has that size along one axis or two."""
     rng = random.Random(seed)
     settings = _settings(seed, rng)
     while True:
         draft, length = Draft(settings, rng), rng.randint(3, 12)
-        first = draft.fresh(draft.any_shape())
+        shape = draft.any_shape()
+        if size:
+            axes = rng.choices(range(len(shape)), k=rng.choice((1, 1, 2)))
+            shape = [size if at in axes else min(n, 8) for at, n in enumerate(shape)][:5]
+        first = draft.fresh(shape)
         second = draft.beside(draft.offered[first])
         draft.add("v0 = " + rng.choice([first, f"{first} + 1", f"{first} * {second}"]))
         while len(draft.program.lines) < length:

@@ -81,6 +81,11 @@ def difference(program):
         results = bridged(program)
     except Exception as error:
         return type(error).__name__, str(error)
+    return difference_of(program, results)
+
+
+def difference_of(program, results):
+    """The same, for results by name."""
     wanted, neighbours = eager(program), None
     for name, got in results.items():
         want = wanted[name]

@@ -6,6 +6,7 @@ up the chain; a read after a write goes down the chain again.
 """
 
 import dataclasses
+import math
 import operator
 from typing import Any, NamedTuple
 
@@ -70,6 +71,7 @@ class Cell:
     strides: tuple[Any, ...]
     source: int | None = None  # The input that it belongs to, if any.
     regions: list[Region] = dataclasses.field(default_factory=list)
+    is_reshaped: bool = False
 
 
 @dataclasses.dataclass(eq=False)
@@ -133,7 +135,7 @@ def _put_back(recorder: Any, base: fx.Node, step: Step, value: fx.Node) -> fx.No
     """`base` with `value` in the place of its view `step`."""
     spec: Spec = base.meta["spec"]
     name = step.operator.__name__.partition(".")[0]
-    same_size = torch.Size(spec.shape).numel() == torch.Size(value.meta["spec"].shape).numel()
+    shapes = spec.shape, value.meta["spec"].shape
 
     def emit(target: Any, *args: Any) -> fx.Node:
         return recorder.emit(target, args, {}, spec)
@@ -142,7 +144,7 @@ def _put_back(recorder: Any, base: fx.Node, step: Step, value: fx.Node) -> fx.No
         return value
     if step.operator is aten.view.dtype:
         return emit(aten.view.dtype, value, spec.dtype)
-    if name in _RESHAPES or (name == "expand" and same_size):
+    if name in _RESHAPES or (name == "expand" and operator.eq(*map(math.prod, shapes))):
         return emit(aten.view.default, value, list(spec.shape))
     if name in _OWN_INVERSE:
         return emit(step.operator, value, *step.args)

@@ -120,6 +120,11 @@ class Interceptor(TorchFunctionMode):
             return [entry.item() for entry in tensor.unbind()]
         return self._on_value(func, args, kwargs)
 
+    def _layout(self, func: Any, args: Any, kwargs: Any) -> Any:
+        if self.tracer.recorder.pads:
+            self.tracer.recorder.symbols.reads_layouts = True
+        return func(*args, **kwargs)
+
     def _to_float(self, func: Any, args: Any, kwargs: Any) -> Any:
         return self._averages.note(sys._getframe(2), *args) or func(*args, **kwargs)
 
@@ -191,6 +196,7 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys(whole.FUNCTIONS, Interceptor._whole),
     **dict.fromkeys(control_flow.FUNCTIONS, control_flow.call),  # type: ignore[arg-type]
     **dict.fromkeys(_FROM_DATA, Interceptor._from_data),
+    **dict.fromkeys([Tensor.stride, Tensor.is_contiguous], Interceptor._layout),
     Tensor.tolist: Interceptor._to_list,
     Tensor.__format__: Interceptor._on_value,
     Tensor.__float__: Interceptor._to_float,

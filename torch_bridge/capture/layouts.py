@@ -70,7 +70,8 @@ class Layouts:
         key = self._key(operator, args, kwargs)
         if (known := self._known.get(key)) is not None:
             return self._rebuilt(known, args[0] if schema_of(operator).is_view else None)
-        result = operator(*args, **kwargs)
+        symbols = self._recorder.symbols
+        result = symbols.result_of(operator, args, kwargs) if symbols else operator(*args, **kwargs)
         parts = result if type(result) in (list, tuple) else [result]
         if key is not None and all(type(part) is torch_private.FakeTensor for part in parts):
             try:

@@ -33,6 +33,7 @@ def record_view(tracer: Tracer, operator: Any, args: Any, kwargs: Any, result: A
     recorder, base = tracer.recorder, args[0]
     node, alias = recorder.node(base), alias_of(base)
     cell, spec = alias.cell, spec_of(result)
+    cell.is_reshaped |= operator is aten.view.default
     if operator in _NO_CHANGE or (operator in _RESHAPING and _same_static_shape(base, result)):
         recorder.attach(result, Alias(cell, alias.steps, node, alias.writes))
         return result
@@ -62,6 +63,8 @@ def _record_strided(tracer: Tracer, operator: Any, base: torch.Tensor, result: A
     root = cell.node.meta["spec"]
     form = tracer.inputs.forms.get(cell.source)  # type: ignore[arg-type]
     tracer.reads_storage |= form is not None
+    if recorder.pads:
+        recorder.symbols.reads_layouts = True
     size = 1
     for stride, length in sorted(zip(cell.strides, root.shape)):
         size = size * length if length == 1 or stride == size else -1
@@ -115,6 +118,15 @@ def record_write(tracer: Tracer, operator: Any, named: dict[str, Any]) -> Any:
     return tuple(returned) if len(returned) > 1 else next(iter(returned), None)
 
 
+def _note_write(tracer: Tracer, alias: Alias) -> None:
+    """`reshape` and `contiguous` copy or not by the strides, which a write can bring to light."""
+    recorder, node = tracer.recorder, alias.cell.node
+    if recorder.pads and recorder.is_limited:
+        is_copied = any(x.target is aten.clone.default for x in (node, *node.users))
+        is_small = any(size in (0, 1) for size in recorder.symbols.point.values())
+        recorder.symbols.reads_layouts |= is_copied or is_small or alias.cell.is_reshaped
+
+
 def _assign(
     tracer: Tracer, operator: Any, target: torch.Tensor, value: torch.Tensor, indices: Any
 ) -> None:
@@ -122,9 +134,7 @@ def _assign(
         raise RuntimeError(f"result type {value.dtype} can't be cast to {target.dtype}")
     if any(step == 0 and size > 1 for size, step in zip(target.shape, target.stride())):
         raise Untraceable(f"{operator} writes to a tensor whose elements share memory")
-    if tracer.recorder.pads and alias_of(target).cell.node.target is aten.clone.default:
-        for size in alias_of(target).cell.node.meta["spec"].shape:
-            bool(size > 1)  # Otherwise `contiguous` or `reshape` may not have made this copy.
+    _note_write(tracer, alias_of(target))
     node = cast(tracer, value, target.dtype)
     if value.shape == target.shape:
         aliases.write(tracer.recorder, alias_of(target), node, indices)

@@ -1,12 +1,13 @@
 """Sizes and numbers of one capture as torch's symbols, and all that torch assumed about them."""
 
 import contextlib
-import functools
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any
 
 import sympy
+import torch
 
+from torch_bridge.capture.lenient import LenientShapeEnv, viewed
 from torch_bridge.compat import torch_symbolic
 from torch_bridge.errors import Untraceable
 from torch_bridge.ir.expressions import Expression
@@ -40,47 +41,8 @@ _CLASSES = {
     "trunc": "TruncToInt",
 }
 _OPERATIONS = {kind: name for name, kinds in _CLASSES.items() for kind in kinds.split()}
+_VIEWS = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
 _SETTINGS = {"allow_scalar_outputs": False, "allow_dynamic_output_shape_ops": False}
-
-
-class _Lenient(torch_symbolic.ShapeEnv):
-    """Lets one trace serve the sizes 0 and 1 too.
-
-    torch asks about them to take short cuts, and names the answer that is always safe.
-    """
-
-    def __init__(self, **settings: Any) -> None:
-        super().__init__(**settings)
-        self.where: Callable[[], str] = str  # The line that is running.
-        self.fixed_at: dict[Any, str] = {}  # By symbol, the line of its last guard of equality.
-
-    def evaluate_expr(self, *args: Any, **kwargs: Any) -> Any:
-        count = len(self.guards)
-        answer = super().evaluate_expr(*args, **kwargs)
-        for guard in self.guards[count:]:
-            if isinstance(guard.expr, sympy.Eq):
-                self.fixed_at.update(dict.fromkeys(guard.expr.free_symbols, self.where()))
-        return answer
-
-    def evaluate_sym_node(
-        self, sym_node: Any, size_oblivious: bool = False, fallback_value: bool | None = None
-    ) -> Any:
-        if fallback_value is not None:
-            condition = sym_node.expr
-            sizes = [s for s in condition.free_symbols if self.var_to_range[s].lower in (0, 1)]
-            if sizes and _for_larger(condition, frozenset(sizes)) == fallback_value:
-                return sympy.sympify(fallback_value)
-        return super().evaluate_sym_node(sym_node, size_oblivious, fallback_value)
-
-
-@functools.lru_cache(maxsize=4096)
-def _for_larger(condition: Any, sizes: frozenset[Any]) -> Any:
-    """A condition with each of these sizes at least 2. sympy reduces it if that decides it."""
-    larger = {size: sympy.Dummy(integer=True, positive=True) + 1 for size in sizes}
-    sides = condition.xreplace(larger)
-    if isinstance(sides, sympy.Rel):
-        return sides.func(sympy.expand(sides.lhs - sides.rhs), 0)
-    return sides
 
 
 class Symbols:
@@ -95,8 +57,9 @@ class Symbols:
         self.point: dict[str, Any] = {}
         self.sizes: dict[str, Any] = {}
         self.names: dict[Any, str] = {}  # By sympy's symbol.
+        self.reads_layouts = False  # Whether strides could change what the model computes.
         self.counts: set[str] = set()  # Those that are sizes, and may be 0.
-        self.shape_env: Any = _Lenient(**_SETTINGS) if pads else None
+        self.shape_env: Any = LenientShapeEnv(**_SETTINGS) if pads else None
 
     def add(self, name: str, value: float, least: int | None) -> Any:
         """A new symbol for a size of at least `least`, or for None any number."""
@@ -113,9 +76,24 @@ class Symbols:
         self.sizes[name] = wrap(symbol, hint=value)
         return self.sizes[name]
 
-    def tracing(self) -> contextlib.AbstractContextManager[Any]:
-        """Some composite operators take symbolic sizes only in their Python form."""
-        return torch_symbolic.python_dispatcher() if self.shape_env else contextlib.nullcontext()
+    @contextlib.contextmanager
+    def tracing(self) -> Iterator[None]:
+        """Some composite operators take symbolic sizes only in their Python form.
+
+        And autograd has to repeat a view that is written to, and not go by its strides.
+        """
+        with contextlib.ExitStack() as modes:
+            if self.shape_env:
+                modes.enter_context(torch_symbolic.python_dispatcher())
+            if self.pads:
+                modes.enter_context(torch_symbolic.replaying_views(True))
+            yield
+
+    def result_of(self, operator: Any, args: Any, kwargs: Any) -> Any:
+        """An operator on tensors without data."""
+        if self.pads and operator in _VIEWS:
+            return viewed(*args)
+        return operator(*args, **kwargs)
 
     def term(self, size: Any) -> Any:
         """A symbolic number in sympy's form, with the equalities that torch has found applied."""
@@ -131,6 +109,8 @@ class Symbols:
             return []
         facts = [guard.expr for guard in env.guards]
         facts += [item.expr for items in env.deferred_runtime_asserts.values() for item in items]
+        if self.reads_layouts:
+            facts += [fact if held else ~fact for fact, held in env.layout_facts.items()]
         for symbol in self.names:  # Some of torch's checks narrow a symbol and leave no guard.
             bounds = env.var_to_range[symbol]
             if bounds.lower.is_Integer:

@@ -57,6 +57,7 @@ def trace(
             found.sizes = Sizes([["==", *entry] for entry in point.items()], frozenset(point))
     for name, reason in exact.items():
         log.info("the program is exact in %s: %s", name, reason)
+        __import__("os").environ.get("WHY") and open("/tmp/why.txt", "a").write(f"{__import__('os').environ.get('PYTEST_CURRENT_TEST','').split('::')[-1]} {reason[:260]!r}\n")  # DEBUG
     call.follow(found)
     settle(call, found)
     if signals.have_run():  # A handler may have changed the model since the key was made.

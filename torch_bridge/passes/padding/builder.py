@@ -6,6 +6,7 @@ import operator
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import sympy
 import torch
 from torch import Tensor, fx
 
@@ -181,6 +182,14 @@ class Builder:
         """`value` for a whole number, which sympy may have written as a fraction."""
         value = self.value(size)
         return value.round().long() if is_symbolic(size) and value.is_floating_point() else value
+
+    def require_same(self, ours: Sequence[Axis], theirs: Sequence[Axis], or_one: bool = False) -> None:
+        """Guard that the last axes of two tensors match, where no shape function of torch does."""
+        for one, other in zip(ours[::-1], theirs[::-1]):
+            if one != other and not (or_one and (1,) in (one, other)):
+                is_plain = len(one) == len(other) == 1 and self.length(one) == self.length(other)
+                if not (is_plain and self.decide(sympy.Eq(one[0], other[0]))):
+                    raise Unmaskable(*one, *other)
 
     # Padding
 

@@ -10,6 +10,7 @@ import torch
 from torch import fx
 
 from torch_bridge.capture.backward import COTANGENT
+from torch_bridge.capture.containment import shape_errors_unlogged
 from torch_bridge.capture.symbols import Symbols
 from torch_bridge.capture.trace import Trace
 from torch_bridge.capture.values import really
@@ -44,7 +45,7 @@ def pad_trace(
         padder = _Padder(trace, Bounds(symbols, tops, exact, misses), exact)
         builder = padder.builder
         try:
-            with really(), builder.recorder.fake_mode, builder.tracer:
+            with really(), shape_errors_unlogged(), builder.recorder.fake_mode, builder.tracer:
                 return padder.run(tops), exact
         except Exception as error:  # A rule fails on what it does not foresee, such as a symbol.
             node, names = builder.node, builder.bounds.names

@@ -22,7 +22,7 @@ _MATRICES = """
     linalg_lu_factor_ex linalg_matrix_exp linalg_qr linalg_solve_triangular triangular_solve
 """
 _IMAGES = """
-    im2col col2im grid_sampler_2d grid_sampler_3d grid_sampler_2d_backward grid_sampler_3d_backward
+    grid_sampler_2d grid_sampler_3d grid_sampler_2d_backward grid_sampler_3d_backward
     max_unpool2d max_unpool3d
 """
 _RESIZINGS = """

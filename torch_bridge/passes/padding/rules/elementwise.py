@@ -128,10 +128,11 @@ def _randperm(p: Builder, size: Size, **options: Any) -> Tensor:
 @masks("arange.start", "arange.start_step")
 def _arange(p: Builder, start: Any, end: Any, step: Any = 1, **options: Any) -> Tensor:
     (length,), hints = p.shape, map(p.bounds.hint, (start, step))
-    inexact = p.out.dtype.is_floating_point and any(isinstance(x, float) for x in hints)
+    inexact = any(isinstance(x, float) for x in hints)
+    if inexact and not p.out.dtype.is_floating_point:
+        if any(isinstance(p.bounds.hint(x), float) and (is_symbolic(x) or x % 1) for x in (start, step)):
+            raise Unmaskable
     terms = torch.arange(length, dtype=torch.float64 if inexact else torch.int64)
-    if not inexact and any(isinstance(p.bounds.hint(x), float) for x in (start, step)):
-        raise Unmaskable
     terms = terms if step == 1 else terms * p.value(step)
     return terms if start == 0 else terms + p.value(start)
 

@@ -1,5 +1,6 @@
 """Reads and writes at indices. An index is checked against the true size; padding writes nothing."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,12 +10,13 @@ from torch import Tensor
 
 from torch_bridge.capture.counts import is_mask
 from torch_bridge.ir.graph import Spec
+from torch_bridge.ops.axes import resized
 from torch_bridge.ops.padding import require_range
 from torch_bridge.passes.padding.bounds import Size, Unmaskable, plain
 from torch_bridge.passes.padding.builder import Builder
 from torch_bridge.passes.padding.registry import masks
 from torch_bridge.passes.padding.rules.reshaping import flattened, reshaped
-from torch_bridge.passes.padding.values import Padded, size_of
+from torch_bridge.passes.padding.values import Axis, Padded, size_of
 
 aten = torch.ops.aten
 Indices = Sequence[Padded | None]
@@ -71,6 +73,12 @@ def _with_corners(named: dict[str, Any]) -> list[Size]:
     return [*_indexed(named), *corners, *(along if len(set(along)) > 1 else ())]
 
 
+def _require_inside(p: Builder, index: Padded, x: Padded, but: int | None = None) -> None:
+    for dim, sizes in enumerate(zip(index.shape, x.shape)):
+        if dim != but and not p.decide(sizes[0] <= sizes[1]):
+            raise Unmaskable
+
+
 def _covering(p: Builder, x: Tensor, index: Tensor, dim: int) -> Tensor:
     rooms = [n if at == dim % x.ndim else max(n, m) for at, (n, m) in enumerate(zip(x.shape, index.shape))]  # fmt: skip
     return p.fit(x, rooms)
@@ -78,6 +86,7 @@ def _covering(p: Builder, x: Tensor, index: Tensor, dim: int) -> Tensor:
 
 @masks("gather.default", along=_with_corners)
 def _gather(p: Builder, x: Padded, dim: int, index: Padded, *, sparse_grad: bool) -> Tensor:
+    _require_inside(p, index, x, dim % x.ndim)
     return _covering(p, x.tensor, index.tensor, dim).gather(dim, _checked(p, index, x, dim))
 
 
@@ -96,7 +105,9 @@ def _scatter(
     p: Builder, x: Padded, dim: int, index: Padded, source: Any, *args: Any, **options: Any
 ) -> Any:
     base, operator = _covering(p, x.tensor, index.tensor, dim), p.node.target
+    _require_inside(p, index, x, dim % x.ndim)
     if isinstance(source, Padded):
+        _require_inside(p, index, source)
         source = p.fit(source.tensor, index.tensor.shape)
     if operator is aten.scatter_add.default:
         zeroed = p.filled(Padded(source, index.axes), 0)
@@ -111,6 +122,7 @@ def _index_reduce(
     p: Builder, x: Padded, dim: int, index: Padded, source: Padded, *args: Any, **options: Any
 ) -> Any:
     room = x.tensor.shape[dim]
+    p.require_same(source.axes, resized(x.axes, dim % x.ndim, index.axes[0]))
     spare, places = p.fit_axis(x.tensor, dim, room + 1), _aside(p, x, dim, index)
     return p.node.target(spare, dim, places, source.tensor, *args, **options).narrow(dim, 0, room)
 
@@ -125,6 +137,8 @@ def _put(p: Builder, x: Padded, places: list[Any], values: Any, accumulate: bool
 def _put_slices(p: Builder, x: Padded, dim: int, index: Padded, source: Any, alpha: Any = 1) -> Any:
     kind = p.node.target.overloadpacket
     values = source.tensor if isinstance(source, Padded) else x.tensor.new_full((), source)
+    if values.ndim:
+        p.require_same(source.axes, resized(x.axes, dim % x.ndim, (*index.axes, (1,))[0]))
     values = values if alpha == 1 else values * p.value(alpha)
     places = _aside(p, x, dim, index, wrap=kind is aten.index_fill).reshape(-1)
     return _put(p, x, [None] * (dim % x.ndim) + [places], values, kind is aten.index_add)
@@ -156,6 +170,18 @@ def _wrapped(p: Builder, index: Tensor, x: Padded, dim: int) -> Tensor:
     return torch.where(index < 0, index + p.size(x.shape[dim]), index) if x.varies(dim) else index
 
 
+def _selection(p: Builder, x: Padded, given: dict[int, Padded]) -> tuple[Axis, ...]:
+    """The axes of `x[indices]`, for indices by the axis that they read."""
+    chosen: tuple[Axis, ...] = ()
+    for index in given.values():
+        p.require_same(chosen, index.axes, or_one=True)
+        pairs = itertools.zip_longest(chosen[::-1], index.axes[::-1], fillvalue=(1,))
+        chosen = tuple(other if one == (1,) else one for one, other in pairs)[::-1]
+    rest = [axis for dim, axis in enumerate(x.axes) if dim not in given]
+    at = min(given) if max(given) - min(given) == len(given) - 1 else 0
+    return (*rest[:at], *chosen, *rest[at:])
+
+
 @masks("index_put", "_index_put_impl", "_unsafe_index_put", along=_subscripted)
 def _index_put(
     p: Builder, x: Padded, indices: Indices, values: Padded, accumulate: bool, *_: Any
@@ -163,12 +189,16 @@ def _index_put(
     given = {dim: index for dim, index in enumerate(indices) if index is not None}
     if not any(map(is_mask, indices)):
         places = [i and _aside(p, x, dim, i, wrap=True) for dim, i in enumerate(indices)]
+        p.require_same(values.axes, _selection(p, x, given), or_one=True)
         return _put(p, x, places, values, accumulate)
     if len(given) != 1:
         raise Unmaskable
     ((dim, mask),) = given.items()
+    p.require_same(mask.axes, x.axes[dim : dim + mask.ndim])
     chosen, at = p.filled(mask, 0), values.ndim - (x.ndim - dim - mask.ndim) - 1
-    if at < 0 or values.shape[at] == 1:
+    entries = values.axes[at] if at >= 0 else (1,)
+    p.require_same(values.axes, (*x.axes[:dim], entries, *x.axes[dim + mask.ndim :]), or_one=True)
+    if entries == (1,):
         return p.same(x, [*indices[:dim], chosen], values, accumulate)
     length, shape = p.size(values.shape[at]), chosen.shape
     fits = (torch.count_nonzero(chosen) == length) | (length == 1)

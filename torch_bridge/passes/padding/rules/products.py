@@ -44,9 +44,17 @@ def _attention(p: Builder, operator: Any, *args: Any, **options: Any) -> Any:
     if is_symbolic(scale := options["scale"]):
         query = Padded(query.tensor * p.value(scale), query.axes)
         options = options | {"scale": 1.0}
-    if query.varies(-1) or (options["enable_gqa"] and query.varies(-3)):
-        raise Unmaskable(query.shape[-1], *query.shape[-3:-2])
+    if options["scale"] is None and query.varies(-1):
+        query = Padded(query.tensor * p.size(query.shape[-1]).double().rsqrt(), query.axes)
+        options = options | {"scale": 1.0}
+    if options["enable_gqa"] and any(x.varies(-3) for x in (query, key, value)):
+        raise Unmaskable(*(x.shape[-3] for x in (query, key, value)))
+    p.require_same(query.axes[-1:], key.axes[-1:])
+    p.require_same(key.axes[-2:-1], value.axes[-2:-1])
+    for x in (key, value):
+        p.require_same(*(y.axes[: -3 if options["enable_gqa"] else -2] for y in (query, x)), True)
     if mask is not None:
+        p.require_same(mask.axes, (*query.axes[:-1], key.axes[-2]), or_one=True)
         mask = mask.tensor if mask.dtype == torch.bool else p.filled(mask, 0)
     sees_no_padding = causal and plain(key.shape[-2] - query.shape[-2]) == 0
     if key.varies(-2) and not sees_no_padding:
@@ -62,6 +70,10 @@ def _attention(p: Builder, operator: Any, *args: Any, **options: Any) -> Any:
 def _recurrent(p: Builder, operator: Any, x: Padded, *args: Any) -> Any:
     """A step in the padding keeps the state, in either direction."""
     time, zeroed = int(args[-1]), _zeroed(p, (x, *args))
+    for state in args[0] if isinstance(args[0], list) else args[:1]:
+        p.require_same([state.axes[1]], [x.axes[1 - time]])
+    if x.varies(2):
+        raise Unmaskable(x.shape[2])
     if not x.varies(time):
         return operator, zeroed, {}
     if not p.decide(x.shape[time] > 0):
@@ -72,7 +84,7 @@ def _recurrent(p: Builder, operator: Any, x: Padded, *args: Any) -> Any:
 @masks("_grouped_mm", grouped_mm_transposed, table=WHOLE)
 def _grouped(p: Builder, operator: Any, left: Padded, right: Padded, ends: Any, *args: Any) -> Any:
     """Rows after the last group take no part."""
-    if left.ndim != 2 or right.ndim != 3 or right.varies(0, 1, 2):
+    if left.ndim != 2 or ends.varies(0) or right.ndim != 3 or right.varies(0, 1, 2):
         raise Unmaskable
     return operator, (p.filled(left, 0), right, ends, *args), {}
 
@@ -84,6 +96,8 @@ def _ctc_loss(p: Builder, operator: Any, scores: Padded, labels: Padded, *args: 
         raise Unmaskable(*scores.shape[1:])
     if labels.ndim != 2 and labels.varies(0):
         raise Unmaskable(*labels.shape)
+    if any(x.varies(0) for x in (labels, *args[:2]) if x.ndim == 2 or x is not labels):
+        raise Unmaskable
     for lengths, size in zip(args, (scores.shape[0], labels.shape[-1])):
         aten._assert_async(
             (lengths.tensor <= p.size(size)).all(), "ctc_loss: a length is too large"

@@ -180,6 +180,8 @@ def _classes(named: dict[str, Any]) -> list[Size]:
 @masks("nll_loss_forward", "nll_loss2d_forward", along=_classes)
 def _nll_loss(p: Builder, x: Padded, target: Padded, weight: Any, how: int, ignored: int) -> Any:
     labels = p.filled(_as(target, torch.int64), ignored)
+    p.require_same(target.axes, x.axes[:1] + x.axes[2:] if x.ndim > 1 else ())
+    p.require_same(weight.axes if weight else (), [x.axes[min(x.ndim - 1, 1)]])
     if is_symbolic(classes := _classes({"self": x})[0]):
         counted = Padded(labels.masked_fill(labels == ignored, 0), target.axes)
         require_within(p, counted, classes, "Target {} is out of bounds.")
@@ -193,6 +195,8 @@ def _nll_loss_backward(p: Builder, grad: Padded, x: Padded, target: Padded, *res
 
 @masks("binary_cross_entropy", along=())
 def _binary_cross_entropy(p: Builder, x: Padded, target: Padded, weight: Any, how: int) -> Tensor:
+    for other in filter(None, (target, weight)):
+        p.require_same(other.axes, x.axes, or_one=other is weight)
     given = p.filled(x, 0), p.filled(target, 0).reshape(x.tensor.shape), weight and weight.tensor
     losses = _as(Padded(p.node.target(*given, _NONE), x.axes), wide(x.dtype))
     if how == _NONE:

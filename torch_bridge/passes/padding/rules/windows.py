@@ -4,15 +4,18 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import sympy
 import torch
 from torch import Tensor
 
+from torch_bridge.compat.torch_symbolic import FloorDiv
+from torch_bridge.ir.graph import Spec
 from torch_bridge.ops.windows import per_axis
-from torch_bridge.passes.padding.bounds import Size, Unmaskable, is_symbolic
+from torch_bridge.passes.padding.bounds import Size, Unmaskable, is_symbolic, plain
 from torch_bridge.passes.padding.builder import Builder
 from torch_bridge.passes.padding.registry import extreme, masks, wide
 from torch_bridge.passes.padding.rules.reductions import require_entries
-from torch_bridge.passes.padding.values import Padded
+from torch_bridge.passes.padding.values import Axis, Padded, joined, size_of
 
 aten = torch.ops.aten
 
@@ -44,6 +47,34 @@ def _convolution_backward(p: Builder, grad: Padded, x: Padded, weight: Padded, *
     with p.tracer.paused():
         room = aten.convolution(x.tensor, weight.tensor, None, *rest[1:-1]).shape
     return p.same(p.fit(p.filled(grad, 0), room), p.filled(x, 0), weight, *rest)
+
+
+def _patches(x: Padded | Spec, *geometry: Any) -> Axis:
+    """The last axis of `im2col` of an image: a row of patches has its padding."""
+    columns = zip(x.shape[-2:], *(per_axis(values, 2) for values in geometry))
+    return tuple(
+        plain(FloorDiv(size + 2 * margin - spread * (taps - 1) - 1, step) + 1)
+        for size, taps, spread, margin, step in columns
+    )
+
+
+@masks("im2col")
+def _im2col(p: Builder, x: Padded, *geometry: Any) -> Padded:
+    columns, counts = aten.im2col(p.filled(x, 0), *geometry), _patches(x, *geometry)
+    if x.varies(-3) or not all(p.decide(count > 0) for count in counts):
+        raise Unmaskable
+    rooms = _patches(Spec(tuple(x.tensor.shape), x.dtype), *geometry)
+    if rooms != tuple(map(p.room, counts)):
+        raise Unmaskable
+    return Padded(columns, (*p.axes_for(p.out.shape[:-1]), joined(counts)))
+
+
+@masks("col2im")
+def _col2im(p: Builder, columns: Padded, size: Any, *geometry: Any) -> Tensor:
+    counts = _patches(p.out, *geometry)
+    if columns.varies(-2) or not p.decide(sympy.Eq(size_of(counts), columns.shape[-1])):
+        raise Unmaskable
+    return aten.col2im(p.filled(p.relaid(columns, -1, joined(counts)), 0), p.shape[-2:], *geometry)
 
 
 def _renumbered(index: Tensor, old: Sequence[Any], new: Sequence[Any]) -> Tensor:
