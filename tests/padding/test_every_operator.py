@@ -38,7 +38,7 @@ def _cut(tensors, axes, sizes):
 
 
 def _judge(op, mode, seed):
-    """For each sample, whether its first program was padded.
+    """For each sample, whether its first trace served a smaller size too.
 
     The axes of one size get one of two names, so that a call can also give them sizes that differ.
     """
@@ -60,7 +60,7 @@ def _judge(op, mode, seed):
             try:
                 want = evaluate(module, module.fresh())
             except _FAILURES:
-                if not padded:
+                if n == m == size:
                     break
                 if not _is_refused(evaluate, call, module):
                     assert not _is_refused(evaluate, tb.JittableModule(module), module), (n, m)
@@ -70,6 +70,8 @@ def _judge(op, mode, seed):
                 padded.append(fast.stats.traces == 1 and not fast.stats.eager_calls)
                 if not padded[-1]:
                     break
+            elif n == m == less > 1:
+                padded[-1] = fast.stats.traces == 1
     return padded
 
 

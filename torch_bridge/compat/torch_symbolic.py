@@ -15,6 +15,7 @@ python_dispatcher = private("torch._dispatch.python:enable_python_dispatcher")
 # The functions that compute nothing but strides, or facts about them.
 LAYING_OUT = [
     view_strides.__qualname__,
+    "_maybe_broadcast.<locals>.should_expand",
     *(
         private(f"torch._prims_common:{name}").__qualname__
         for name in (

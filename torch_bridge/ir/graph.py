@@ -13,6 +13,7 @@ A node's `meta` holds:
 - "repeats": which of the model's own recomputations has it. "after": how many of those the backward
   pass has begun. "offloads": `save_on_cpu` made it.
 - "block": which run of a block that `remat=` chose has it.
+- "fills": it only sets padding. Before a softmax it says which: the "rows" or the "columns".
 - "host": it runs in PyTorch. "guess": its result's shape was read from this call's values.
 """
 

@@ -33,6 +33,7 @@ class Sizes:
     inputs: dict[int, tuple[int, ...]] = dataclasses.field(default_factory=dict)  # Padded shapes.
     outputs: dict[int, list[Expression]] = dataclasses.field(default_factory=dict)  # True shapes.
     found: dict[str, int] = dataclasses.field(default_factory=dict)  # The outputs that are symbols.
+    found_at: str = ""  # The line that computes the first of those.
 
     def allows(self, point: Point) -> bool:
         """Whether the graph is valid for a call, as far as is known before it runs."""

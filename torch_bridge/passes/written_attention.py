@@ -2,6 +2,9 @@
 
 Gradients are matched by what their nodes compute. So a hook, a `detach` or a custom backward
 function on the way is either part of the match, or leaves the attention as it is.
+
+In a padded graph, the match looks through the nodes that zero padding. The fused operator gets its
+factors zeroed instead.
 """
 
 import operator
@@ -38,8 +41,14 @@ _STEPS = {
 }
 
 
+def _zeroes_padding(node: Any) -> bool:
+    return isinstance(node, fx.Node) and node.meta.get("fills") is True and node.args[2] == 0
+
+
 def _source(node: Any) -> Any:
     """The node whose matrices this one holds, up to rounding, or None."""
+    if _zeroes_padding(node):
+        return node.args[0]
     if (name := kind(node)) == "_to_copy":
         source = node.args[0]
         # There and back again is a rounding that the model means.
@@ -112,6 +121,7 @@ class _Match:
             require([r for r in _readers(step) if kind(r) != "tanh_backward"] == [following])
             require([_origin(x)[0] for x in following.args].count(step) == 1)
         self.keep, self.stream = 1.0, None
+        self.padding = {n.meta["fills"]: n.args[1] for n in self.steps if "fills" in n.meta}
         readers = _readers(softmax)
         slopes = [node for node in readers if kind(node) == "_softmax_backward_data"]
         readers = [node for node in readers if node not in slopes]
@@ -160,6 +170,7 @@ class _Match:
             node, flipped = _origin(node.args[0])
         require(not flipped and kind(node) == "bmm")
         grad, values = node.args
+        require(not _zeroes_padding(grad))
         require(self.grad is None or _origin(self.grad) == _origin(grad))
         require(self.value is None or _are_transposes(self.value, values))
         self.grad = self.grad or grad
@@ -167,7 +178,10 @@ class _Match:
             self.value, flipped = _origin(values)
             require(flipped)
         for step, before in zip(self.steps[:0:-1], self.steps[-2::-1]):
-            if kind(step) not in ("add", "sub"):
+            if self.padding and kind(step) in ("mul", "div"):  # Its gradient must not see padding.
+                others = (x for x in step.all_input_nodes if _origin(x)[0] is not before)
+                require(not any(map(shape, others)))
+            if kind(step) not in ("add", "sub") and "fills" not in step.meta:
                 readers = _readers(slopes)
                 require(len(readers) == 1 and _undoes(readers[0], slopes, step, before))
                 slopes = readers[0]
@@ -220,15 +234,20 @@ def fuse_written(softmax: fx.Node, pays: Callable[..., bool]) -> None:
     except Opaque:
         return
 
-    def entering(x: Any, edit: Editor) -> fx.Node:
-        return edit.cast(edit.reshape(x, (*match.scores[:-2], *shape(x)[-2:])), of)
+    def entering(x: Any, side: str, edit: Editor) -> fx.Node:
+        x = edit.cast(edit.reshape(x, (*match.scores[:-2], *shape(x)[-2:])), of)
+        if side not in match.padding:
+            return x
+        padding = edit.reshape(match.padding[side], (shape(x)[-2], 1))
+        return edit.like(aten.masked_fill.Scalar, x, padding, 0)
 
     def leaving(node: Any, x: fx.Node, edit: Editor) -> None:
         node.replace_all_uses_with(edit.cast(edit.reshape(x, shape(node)), dtype(node)))
 
     edit = Editor(min(node for node in (match.result, first) if node))
     factors[1] = edit.transpose(factors[1])
-    args: Any = (*(entering(x, edit) for x in factors), leaves, scoring)
+    sides = zip(factors, ("rows", "columns", "columns"))
+    args: Any = (*(entering(x, side, edit) for x, side in sides), leaves, scoring)
     stream: Any = {} if match.stream is None else {"stream": match.stream}
     if match.result is not None:
         spec = Spec((*match.scores[:-1], shape(match.value)[-1]), of)
@@ -238,7 +257,7 @@ def fuse_written(softmax: fx.Node, pays: Callable[..., bool]) -> None:
     if first is not None:
         edit, wanted = Editor(first), list(gradients)
         specs = [args[number].meta["spec"] for number in wanted]
-        grad = entering(match.grad, edit)
+        grad = entering(match.grad, "rows", edit)
         found = edit.add(pullback, specs, fused_attention, args, {}, [grad], wanted)
         found.meta.update(stream)
         for position, (number, node) in enumerate(gradients.items()):

@@ -16,6 +16,7 @@ from torch_bridge.capture.backward import COTANGENT, Backward
 from torch_bridge.capture.trace import Trace
 from torch_bridge.errors import BridgeError
 from torch_bridge.ir.graph import inputs_of, outputs_of
+from torch_bridge.ir.sizes import is_size
 from torch_bridge.mends import mended
 from torch_bridge.passes import partition
 from torch_bridge.passes.pipeline import PASSES, before_partition
@@ -44,7 +45,7 @@ class _Pass:
 
 
 class Differentiable:
-    """`(arrays, key) -> results and written values`, under any JAX transformation.
+    """`(arrays, key, sizes) -> results and written values`, under any JAX transformation.
 
     `recapture(numbers)` traces the call again with these inputs requiring a gradient. It also
     gives the number of each leaf's input, since tied tensors are several leaves and one input.
@@ -59,25 +60,25 @@ class Differentiable:
         self._trace, self._compiler, self._recapture = trace, compiler, recapture
         self._target = _target(compiler)
         self._status = Status()  # It has the conditions of every graph lowered so far.
-        self.sources = [node.meta["source"] for node in inputs_of(trace.graph)]
-
+        sources = (node.meta["source"] for node in inputs_of(trace.graph))
+        self.sources = [source for source in sources if not is_size(source)]
         self.last_used = 0.0
 
-        def model(arrays: Arrays, key: Any) -> Any:
-            outputs, status = self._run(trace.graph, arrays, key)
+        def model(arrays: Arrays, fixed: Any) -> Any:
+            outputs, status = self._run(trace.graph, arrays, fixed)
             return [outputs[position] for position in _positions(trace)], status
 
         function = jax.custom_vjp(model)
         function.defvjp(self._forward, self._backward, symbolic_zeros=True)
         self._function: Any = jax.jit(function)
 
-    def __call__(self, arrays: Arrays, key: Any) -> dict[int, jax.Array]:
+    def __call__(self, arrays: Arrays, key: Any, sizes: Mapping[Any, Any]) -> dict[int, jax.Array]:
         """The trace's results and written values, by their positions among its outputs."""
         self.last_used = time.monotonic()
         # A gradient has to vary over the same axes of a shard_map as its input does.
         axes = varying(jax.tree.leaves((arrays, key)))
         arrays = {n: vary(x, axes) if _is_inexact(x) else x for n, x in arrays.items()}
-        outputs, status = _with_automatic_axes(self._function, arrays, key)
+        outputs, status = _with_automatic_axes(self._function, arrays, (key, sizes))
         if self._status.conditions:
             if self._compiler.placement.is_absent and isinstance(status, jax.core.Tracer):
                 raise BridgeError(
@@ -91,7 +92,8 @@ class Differentiable:
         """Drop what JAX has compiled for calls outside the caller's `jax.jit`."""
         self._function.clear_cache()
 
-    def _run(self, graph: fx.Graph, arrays: Mapping[Any, Any], key: Any) -> tuple[list[Any], Any]:
+    def _run(self, graph: fx.Graph, arrays: dict[Any, Any], fixed: Any) -> tuple[list[Any], Any]:
+        key, arrays = fixed[0], arrays | fixed[1]
         computation = self._compiler.computation(graph, target=self._target)
         if computation.inputs.keys() - arrays.keys():
             raise _differs()
@@ -104,9 +106,9 @@ class Differentiable:
 
         return rewritten(run, lambda jaxpr: mended(jaxpr, self._target.faults))()
 
-    def _forward(self, primals: Mapping[int, Any], key: Any) -> Any:
+    def _forward(self, primals: Mapping[int, Any], fixed: Any) -> Any:
         arrays = _only_once({number: primal.value for number, primal in primals.items()})
-        key = key and key.value
+        fixed = jax.tree.map(lambda primal: primal.value, fixed)
         wanted = [n for n, primal in primals.items() if primal.perturbed and _is_inexact(arrays[n])]
         trace, sources = self._recapture(wanted)
         if _specs(trace) != _specs(self._trace):
@@ -116,13 +118,13 @@ class Differentiable:
             backward = before_partition(trace.backward, self._target, self._compiler.options)
             cut = _Pass(trace, backward, sources, wanted)
         graph = trace.graph if cut is None else partition.forward_graph(cut.backward, cut.kept)
-        outputs, status = self._run(graph, arrays, key)
+        outputs, status = self._run(graph, arrays, fixed)
         residuals = outputs[len(outputs_of(trace.graph)) :]
         results = [outputs[position] for position in _positions(trace)]
-        return (results, status), (cut, residuals, arrays, key)
+        return (results, status), (cut, residuals, arrays, fixed)
 
     def _backward(self, saved: Any, cotangents: Any) -> tuple[dict[int, Any], None]:
-        cut, residuals, arrays, key = saved
+        cut, residuals, arrays, fixed = saved
         gradients: dict[int, Any] = dict.fromkeys(arrays)
         if cut is None:
             return gradients, None
@@ -140,7 +142,7 @@ class Differentiable:
         graph, numbers = partition.backward_graph(cut.backward, cut.kept, given.keys(), leaves)
         values = {(partition.RESIDUAL, n): array for n, array in enumerate(residuals)}
         values |= {(COTANGENT, position): array for position, array in given.items()}
-        outputs, _ = self._run(graph, arrays | values, key)
+        outputs, _ = self._run(graph, arrays | values, fixed)
         for leaf, gradient in zip(numbers, outputs):
             number = cut.sources.get(leaf, leaf)
             gradient = jnp.conj(gradient).astype(arrays[number].dtype)
@@ -196,7 +198,7 @@ def _is_inexact(array: Any) -> bool:
     return bool(jnp.issubdtype(array.dtype, jnp.inexact))
 
 
-def _with_automatic_axes(function: Any, arrays: Arrays, key: Any) -> Any:
+def _with_automatic_axes(function: Any, arrays: Arrays, fixed: Any) -> Any:
     """Rules do not state layouts, so on explicit mesh axes XLA chooses them inside the call.
 
     A result is split like the first argument if their first axes agree, and is otherwise whole.
@@ -204,7 +206,7 @@ def _with_automatic_axes(function: Any, arrays: Arrays, key: Any) -> Any:
     kinds = [jax.typeof(arrays[number]) for number in sorted(arrays)]
     mesh = next((k.sharding.mesh for k in kinds if k.sharding.mesh.explicit_axes), None)
     if mesh is None:
-        return function(arrays, key)
+        return function(arrays, fixed)
     batch = kinds[0]
 
     def layout(result: Any) -> NamedSharding:
@@ -213,6 +215,6 @@ def _with_automatic_axes(function: Any, arrays: Arrays, key: Any) -> Any:
 
     with jax.sharding.use_abstract_mesh(mesh):
         whole = jax.sharding.auto_axes(function, out_sharding=NamedSharding(mesh, PartitionSpec()))
-        results, _ = jax.eval_shape(whole, arrays, key)
+        results, _ = jax.eval_shape(whole, arrays, fixed)
         layouts = [layout(result) for result in results], NamedSharding(mesh, PartitionSpec())
-        return jax.sharding.auto_axes(function, out_sharding=layouts)(arrays, key)
+        return jax.sharding.auto_axes(function, out_sharding=layouts)(arrays, fixed)

@@ -14,14 +14,16 @@ from torch_bridge.capture.trace import Trace
 from torch_bridge.drivers.functional import state
 from torch_bridge.drivers.functional.differentiable import Differentiable
 from torch_bridge.drivers.functional.pytrees import register_classes
-from torch_bridge.errors import BridgeError, BridgeWarning
+from torch_bridge.errors import BridgeError, BridgeWarning, Untraceable
 from torch_bridge.ir.dtypes import torch_dtype
+from torch_bridge.ir.expressions import atoms
 from torch_bridge.ir.graph import is_random, outputs_of
+from torch_bridge.ir.sizes import SIZE
 from torch_bridge.signature import objects
 from torch_bridge.signature.arguments import Arguments
 from torch_bridge.signature.effects import ATTRIBUTE, Effect
-from torch_bridge.signature.template import TENSOR
-from torch_bridge.stages import Call, Core, Method, Variant, trace
+from torch_bridge.signature.template import NUMBER, TENSOR, leaves
+from torch_bridge.stages import Call, Core, Method, Variant, trace, trimming
 from torch_bridge.stages.delivery import deliver_arrays
 
 
@@ -35,12 +37,14 @@ def make_pure_call(
     arguments = Arguments(tuple(args), kwargs)
     arrays = {n: state.to_array(x, "an argument") for n, x in enumerate(arguments.tensors)}
     with core.lock, torch.no_grad():
-        call = Call(core, method, arguments)
+        call = _PureCall(core, method, arguments)
         sources = call.sources()
         for tensor, array in given:
             arrays[sources[id(tensor)]] = state.to_array(array, "an entry of the state")
         dtypes = tuple((number, torch_dtype(array.dtype)) for number, array in arrays.items())
         call.key, call.loose = call.key._replace(dtypes=dtypes), range(call.given)
+        call.finds_symbols = not arguments.traced  # Else the caller's program has their shapes.
+        call.tracers = {number for number, array in arrays.items() if _may_have_gradient(array)}
         variant = _PureVariant.serve(call, lambda variant: variant)
         variant.method = method
         for number in variant.function.sources:
@@ -58,20 +62,44 @@ def as_key(rng: Any) -> jax.Array | None:
     return rng if jnp.issubdtype(rng.dtype, jax.dtypes.prng_key) and not rng.shape else None
 
 
+def _require_known_sizes(found: Trace) -> None:
+    """JAX has to know the shapes of the results, and cannot trace again when a guard fails."""
+    if found.sizes is None or not found.sizes.found:
+        return
+    used = {atom for shape in found.sizes.outputs.values() for n in shape for atom in atoms(n)}
+    numbers = any(type(leaf) is tuple and leaf[0] == NUMBER for _, leaf in leaves(found.template))
+    if found.guesses or numbers or not used.isdisjoint(found.sizes.found):
+        raise Untraceable(
+            f"the code at {found.sizes.found_at} makes a tensor whose size depends on values, which "
+            "are not known while JAX traces. A pure function cannot return such a size or branch on "
+            "it. Use a form that does not read it, like torch.where or torch.cond"
+        )
+
+
+def _may_have_gradient(array: Any) -> bool:
+    return isinstance(array, jax.core.Tracer) and jnp.issubdtype(array.dtype, jnp.inexact)
+
+
+class _PureCall(Call):
+    tracers: set[int]  # The inputs that JAX may go on to differentiate.
+
+
 class _PureVariant(Variant):
     """What the calls with one key share."""
 
     limited = False  # JAX has traced the caller's function as often.
-    pads = False
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: _PureCall) -> None:
         self._core, self.method, self._dtypes = call.core, call.method, dict(call.key.dtypes)
         self._state = call.scan.state
         blanks = [jax.ShapeDtypeStruct(x.shape, bool) for x in call.arguments.tensors]
         args, kwargs, _ = call.arguments.rebuild(blanks)
         self._arguments = Arguments(tuple(args), kwargs)
         self._autocast = torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")
-        super().__init__(trace := self._capture(call, ()))
+        # Guards on sizes are checked before JAX differentiates, so one trace has to serve both.
+        self._wanted = call.tracers if call.varying.point else None
+        with torch.set_grad_enabled(bool(self._wanted)):
+            super().__init__(trace := self._capture(call, self._wanted or ()))
         self.overlap = None  # Arrays are values, which a write to another does not reach.
         self._dtypes |= trace.retyped
         self._random = is_random(trace.graph)
@@ -91,6 +119,9 @@ class _PureVariant(Variant):
         for template in (trace.template, *given, *(e.value for e in self._delivered.effects)):
             register_classes(template)
 
+    def fits(self, call: Any) -> bool:
+        return super().fits(call) and (self._wanted is None or call.tracers <= self._wanted)
+
     def _capture(self, call: Call, wanted: Collection[int]) -> Trace:
         sources, device = call.sources(), call.scan.device
         forms = {
@@ -107,7 +138,15 @@ class _PureVariant(Variant):
                     dtype=self._dtypes[source] if inexact else tensor.dtype,
                     requires_grad=is_leaf and source in wanted,
                 )
-        return trace(call, forms, has_values=False)
+        try:
+            found = trace(call, forms, has_values=False)
+        except Untraceable:
+            if call.varying.point or call.core.options.buckets is False:
+                raise
+            call.misses = 1  # A size that depends on values may do with room for the most it can be.
+            found = trace(call, forms, has_values=False)
+        _require_known_sizes(found)
+        return found
 
     def _recapture(self, wanted: Collection[int]) -> tuple[Trace, dict[int, int]]:
         enabled, dtype = self._autocast
@@ -122,7 +161,8 @@ class _PureVariant(Variant):
                 )
             sources = call.sources()
             leaves = enumerate(call.scan.tensors, call.given)
-            return self._capture(call, wanted), {n: sources[id(t)] for n, t in leaves}
+            found = self._capture(call, wanted) if self._wanted is None else self.trace
+            return found, {n: sources[id(t)] for n, t in leaves}
 
     def _keep(self, call: Call, effect: Effect, target: Any) -> None:
         """`self.mean = new` changes the state as `self.mean.copy_(new)` does."""
@@ -162,7 +202,10 @@ class _PureVariant(Variant):
         read = {
             n: still(arrays[n]) if n in self._written else arrays[n] for n in self.function.sources
         }
-        outputs = self.function(read, key if self._random else None)
+        for number, shape in call.sizes.inputs.items() if call.sizes else ():
+            read.update({number: trimming.padded(read[number], shape)} if number in read else {})
+        sizes = {(SIZE, name): value for name, value in call.point.items()}
+        outputs = self.function(read, key if self._random else None, sizes)
         changed = {
             source: still(outputs[position]) if source in self._written else outputs[position]
             for source, position in self._changes.items()

@@ -216,12 +216,12 @@ class Builder:
         trailing = rank - 1 - dim % rank
         return vector.reshape(-1, *[1] * trailing) if trailing else vector
 
-    def filled(self, x: Padded, value: Any, dims: Any = None) -> Tensor:
-        """A tensor with a number in its padding along some axes, or all."""
+    def filled(self, x: Padded, value: Any, dims: Any = None, mark: Any = True) -> Tensor:
+        """A tensor with a number in its padding along some axes, or all. `mark` is its "fills"."""
         if (mask := self.mask(x, dims)) is None:
             return x.tensor
         spec = Spec(tuple(x.tensor.shape), x.dtype)
-        return self._record(aten.masked_fill.Scalar, spec, (x, mask, value), {}, {"fills": True})
+        return self._record(aten.masked_fill.Scalar, spec, (x, mask, value), {}, {"fills": mark})
 
     def pick(self, x: Tensor, dim: int, places: Tensor) -> Tensor:
         """The entries at some places along an axis. A place out of range reads any entry."""

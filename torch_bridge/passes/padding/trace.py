@@ -144,6 +144,7 @@ class _Padder:
         p, (given, name, most) = self.builder, node.args
         assert isinstance(name, str)
         p.begin(node)
+        self._sizes.found_at = self._sizes.found_at or node.meta["where"]
         number, value = self.walk.values[given].tensor.reshape(()), self._symbols.point[name]  # type: ignore[index]
         if most is not None:
             self._bounds.most[name] = self._bounds.size(most)

@@ -125,7 +125,16 @@ def _norm(p: Builder, x: Padded, order: Any, *args: Any, **kwargs: Any) -> Tenso
     return _neutral(math.inf if is_negative else 0, p, x, order, *args, **kwargs)
 
 
-masks("_softmax", "_safe_softmax", "_log_softmax", along=())(functools.partial(_neutral, -math.inf))
+@masks("_softmax", "_safe_softmax", along=())
+def _softmax(p: Builder, x: Padded, dim: int, *options: Any) -> Tensor:
+    """In attention, rows of padding get plain scores too. A fused kernel cannot mask them later."""
+    if x.ndim < 3 or dim not in (-1, x.ndim - 1):
+        return _neutral(-math.inf, p, x, dim, *options)
+    x = Padded(p.filled(x, 0, [-2], "rows"), x.axes)
+    return p.same(p.filled(x, -math.inf, [-1], "columns"), dim, *options)
+
+
+masks("_log_softmax", along=())(functools.partial(_neutral, -math.inf))
 
 
 @masks("_softmax_backward_data", "_log_softmax_backward_data", along=())
