@@ -13,13 +13,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import fx
 
 from torch_bridge.capture.recorder import Recorder, alias_of
+from torch_bridge.capture.values import depends_on_data
 from torch_bridge.capture.witness import Witness
 from torch_bridge.compat import torch_private
 from torch_bridge.errors import BridgeError, Untraceable
-from torch_bridge.ir.graph import ancestors
 from torch_bridge.signature.hidden import hidden_state
 from torch_bridge.signature.surroundings import Surroundings
 
@@ -137,15 +136,9 @@ def mend_escaped_tensors(recorder: Recorder) -> None:
         )
 
 
-def _is_of_sizes_alone(node: fx.Node) -> bool:
-    sources = ancestors([node], lambda source: not source.meta["varies"])
-    inputs = (x for x in sources if x.op == "placeholder" or "stream" in x.meta)
-    return not any(source.meta["varies"] for source in inputs)
-
-
 def _mend(recorder: Recorder, tensor: Any) -> bool:
     node = recorder.node(tensor)
-    if node.meta["varies"] and not (recorder.pads and _is_of_sizes_alone(node)):
+    if depends_on_data(node) if recorder.pads else node.meta["varies"]:
         return False
     torch.utils.swap_tensors(tensor, recorder.evaluate(node, "").clone())
     return True

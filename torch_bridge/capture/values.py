@@ -26,6 +26,13 @@ def concrete(value: Any) -> Any:
     return value.node.hint if isinstance(value, SYMBOLIC) else value
 
 
+def depends_on_data(node: fx.Node) -> bool:
+    """Whether a captured node varies by more than symbolic sizes."""
+    sources = ancestors([node], lambda source: not source.meta["varies"])
+    inputs = (x for x in sources if x.op == "placeholder" or "stream" in x.meta)
+    return any(source.meta["varies"] for source in inputs)
+
+
 @contextlib.contextmanager
 def really() -> Iterator[None]:
     """Inside, PyTorch computes on real tensors, whatever is being traced or cast around."""

@@ -63,6 +63,7 @@ class Call:
         self.is_made = True  # If not, it is only lowered or compiled, and says nothing of others.
         self.varying = Varying()  # Its symbols.
         self.finds_symbols = True  # If not, they are those that the driver has put there.
+        self.fixes_batch = False  # Whether no first axis may be one, as when it is cut into parts.
         self.point: Point = {}  # Their values, and after the run those of the graph's own.
         self.misses = 0  # How many variants have failed on a size or a number that is computed.
         # These come from the trace that the call is run by.

@@ -25,7 +25,8 @@ class OverlapCheck:
 
     def __init__(self, trace: Trace) -> None:
         self._written = {write.source for write in trace.writes}
-        self._used = sorted({n.meta["source"] for n in inputs_of(trace.graph)} | self._written)
+        sources = (node.meta["source"] for node in inputs_of(trace.graph))
+        self._used = sorted({source for source in sources if type(source) is int} | self._written)
         self._scan: object = None
         self._state: dict[int, list[int]] = {}
 

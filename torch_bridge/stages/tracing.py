@@ -1,7 +1,7 @@
 """The one way from a call to its trace."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -12,6 +12,7 @@ from torch_bridge.capture.trace import ModelError, Request, Trace
 from torch_bridge.capture.values import concrete
 from torch_bridge.errors import BridgeError, Untraceable
 from torch_bridge.ir.sizes import Sizes
+from torch_bridge.ops.axes import resized
 from torch_bridge.stages.call import Call, Method, resolve
 from torch_bridge.stages.layout.inputs import note_layouts
 from torch_bridge.stages.layout.settling import settle
@@ -23,32 +24,36 @@ from torch_bridge.xla.stats import log
 _CUSTOMARY = {torch.int32: torch.int64, torch.float64: torch.float32}
 
 
+Forms = Mapping[int, Form]  # By number, the inputs that look different to the model than they are.
+
+
 def trace(
     call: Call,
-    forms: Mapping[int, Form] | None = None,
+    forms: Forms | None = None,
     *,
     method: Method | None = None,
     has_values: bool = True,
     recovers: bool = False,
     symbols: Any = None,
+    edit: Callable[["Capture"], Trace] = lambda capture: capture(),
 ) -> Trace:
     """Capture a call, padded if it has symbols or has missed a guard on a value.
 
     Args:
         call: It takes over the trace's strays, dtypes and sizes.
-        forms: By number, the inputs that are to look different to the model than they are.
+        forms: The inputs that are to look different.
         method: A function around the call's method, to run in its place.
         has_values: Whether the model's code may read the values of tensors.
         recovers: Whether the caller has another way, and so wants a failure as a `ModelError`.
         symbols: Those of `forms`, if they have symbolic sizes, which then stay in the graph.
+        edit: Gives the trace before it is padded. It may capture several, and may be run twice.
     """
     core = call.core
-    shown = {number: call.form(number) for number in range(call.given)} | dict(forms or {})
-    capture = _Capture(call, shown, method or call.method, has_values)
-    found, exact = _padded(capture) if call.varying.point or call.misses else (None, {})
+    capture = Capture(call, forms or {}, method or call.method, has_values, symbols)
+    found, exact = _padded(capture, edit) if call.varying.point or call.misses else (None, {})
     if found is None:
         try:
-            found = capture(shown, symbols)
+            found = edit(capture)
         except ModelError as failure:
             if recovers:
                 raise
@@ -73,24 +78,37 @@ def trace(
 
 
 @dataclasses.dataclass
-class _Capture:
+class Capture:
+    """The arguments of `trace`. Called, it captures with some of them changed."""
+
     call: Call
-    shown: dict[int, Form]
+    forms: Forms
     method: Method
     has_values: bool
+    symbols: Any
 
-    def __call__(self, forms: dict[int, Form], symbols: Any) -> Trace:
+    @property
+    def pads(self) -> bool:
+        """Whether the call's own symbols are shown to the model."""
+        return self.symbols is not None and self.symbols.pads
+
+    def __call__(self, **changes: Any) -> Trace:
         """If the model fails on loose arguments, it gets PyTorch's usual dtypes."""
-        dtypes = ((number, forms[number].dtype) for number in self.call.loose)
-        usual = {number: _CUSTOMARY[dtype] for number, dtype in dtypes if dtype in _CUSTOMARY}
+        own = dataclasses.replace(self, **changes)
+        call = own.call
+        forms = {number: call.form(number) for number in range(call.given)} | dict(own.forms)
+        for (number, axis), name in call.varying.axes.items() if own.pads else ():
+            shape = resized(forms[number].shape, axis, own.symbols.sizes[name])
+            forms[number] = forms[number]._replace(shape=shape)
+        usual = {n: _CUSTOMARY[forms[n].dtype] for n in call.loose if forms[n].dtype in _CUSTOMARY}
         try:
-            return self._attempt(forms, symbols, {})
+            return own._attempt(forms, {})
         except ModelError:
             if not usual:
                 raise
-            return self._attempt(forms, symbols, usual)
+            return own._attempt(forms, usual)
 
-    def _attempt(self, forms: Any, symbols: Any, retyped: dict[int, torch.dtype]) -> Trace:
+    def _attempt(self, forms: dict[int, Form], retyped: dict[int, torch.dtype]) -> Trace:
         call, core, varying = self.call, self.call.core, self.call.varying
         forms = forms | {n: forms[n]._replace(dtype=dtype) for n, dtype in retyped.items()}
 
@@ -108,11 +126,11 @@ class _Capture:
                     value = value.index_select(axis, positions)
             return value
 
-        pads = symbols is not None and symbols.pads
+        pads = self.pads
         request = Request(
             resolve(core.model, self.method),
             varying.shown(call.arguments) if pads else call.arguments, call.scan.surroundings,
-            core.model, forms, value_of if self.has_values else None, call.seed, symbols,
+            core.model, forms, value_of if self.has_values else None, call.seed, self.symbols,
             core.placement.agreed, varying.attributes if pads else {},
         )  # fmt: skip
         core.stats.traces += 1
@@ -121,7 +139,7 @@ class _Capture:
         return found
 
 
-def _padded(capture: _Capture) -> tuple[Trace | None, dict[str, str]]:
+def _padded(capture: Capture, edit: Any) -> tuple[Trace | None, dict[str, str]]:
     """A trace for all the calls of a bucket if there is one, and why it is exact in some symbols.
 
     Whatever goes wrong here, the exact trace either works or fails as the model would.
@@ -129,17 +147,13 @@ def _padded(capture: _Capture) -> tuple[Trace | None, dict[str, str]]:
     from torch_bridge.capture.symbols import Symbols  # Its imports take seconds.
     from torch_bridge.passes.padding.trace import pad_trace
 
-    call, varying, forms = capture.call, capture.call.varying, dict(capture.shown)
+    call, varying = capture.call, capture.call.varying
     symbols = Symbols(pads=True, items=call.misses > 0 and capture.has_values)
     for name, value in varying.point.items():
         symbols.add(name, value, 1 if name in varying.tops else None)
-    for (number, axis), name in varying.axes.items():
-        shape = forms[number].shape
-        shape = (*shape[:axis], symbols.sizes[name], *shape[axis + 1 :])
-        forms[number] = forms[number]._replace(shape=shape)
     is_sure = call.core.options.strict or not capture.has_values  # No guard may fail.
     try:
-        found = capture(forms, symbols)
+        found = edit(dataclasses.replace(capture, symbols=symbols))
         if found.backward is not None and found.backward.error is not None:
             raise found.backward.error
         found, exact = pad_trace(found, symbols, varying.tops, None if is_sure else call.misses)

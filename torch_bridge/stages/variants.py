@@ -91,9 +91,9 @@ class _Family:
 class Variants(Generic[V]):
     """All the variants of one driver. `kind(call, *more)` traces a new one."""
 
-    def __init__(self, kind: type[V], *more: Any, pads: bool = True) -> None:
+    def __init__(self, kind: type[V], *more: Any) -> None:
         self._kind: Any = kind
-        self._more, self._pads, self._history = more, pads and kind.pads, History()
+        self._more, self._history = more, History()
         self._families: collections.OrderedDict[Key, _Family] = collections.OrderedDict()
         # By shapes and digest, the most variants that a key has had. Eviction leaves this.
         self._counts: dict[Any, dict[int, int]] = {}
@@ -150,7 +150,7 @@ class Variants(Generic[V]):
             ) from None
 
     def _may_vary(self, call: Call) -> bool:
-        return self._pads and call.finds_symbols and call.core.options.buckets is not False
+        return self._kind.pads and call.finds_symbols and call.core.options.buckets is not False
 
     def _family(self, call: Call, family: _Family | None) -> _Family:
         """That of the call's key, which is made if it is not given."""
@@ -162,8 +162,7 @@ class Variants(Generic[V]):
         self._latest = family
         if family.needs_layouts and (layouts := _layouts(call)):
             if call.varying.axes:  # Strides are those of one size.
-                family.exact.update(call.varying.tops)
-                return _Family(exact=family.exact)
+                return _Family(exact=set(call.varying.tops))
             call.key = call.key._replace(layouts=layouts)
             return self._family(call, self._families.get(call.key))
         return family

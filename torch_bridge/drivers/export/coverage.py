@@ -99,7 +99,12 @@ class _Search:
         return any(_all_hold(gap.guards, point) for gap in self.gaps)
 
     def _with_a_one(self, point: Point, guards: list[Expression]) -> Iterator[Point]:
-        return ({**point, name: 1} for name, known in self._dimensions.items() if known.allows(1))
+        """Unnamed axes that are equally long may have to stay so, and so go to 1 together too."""
+        names = [name for name, known in self._dimensions.items() if known.allows(1)]
+        unnamed = [name for name in names if not self._dimensions[name].named]
+        for name in unnamed:
+            yield {**point, **{other: 1 for other in unnamed if point[other] == point[name]}}
+        yield from ({**point, name: 1} for name in names)
 
     def _around(self, point: Point, guards: list[Expression]) -> Iterator[Point]:
         limits = {abs(atom) for guard in guards for atom in atoms(guard) if type(atom) is int}

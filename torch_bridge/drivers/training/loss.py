@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import warnings
 from collections.abc import Collection, Mapping
 
@@ -9,16 +10,16 @@ import numpy as np
 import torch
 from torch import fx
 
-from torch_bridge.capture.inputs import Form
 from torch_bridge.capture.trace import Trace
 from torch_bridge.drivers.training.accumulation.comparison import compare
 from torch_bridge.drivers.training.accumulation.marks import Marks
 from torch_bridge.drivers.training.accumulation.operators import Indivisible
-from torch_bridge.drivers.training.accumulation.rewriting import Whole, as_mean, as_whole
-from torch_bridge.errors import BridgeError, BridgeWarning
+from torch_bridge.drivers.training.accumulation.rewriting import Total, Whole, as_mean, as_whole
+from torch_bridge.errors import BridgeError, BridgeWarning, Untraceable
 from torch_bridge.ir.graph import outputs_of
 from torch_bridge.signature.template import TENSOR, Builder
 from torch_bridge.stages import Call, trace
+from torch_bridge.stages.tracing import Capture, Forms
 
 
 def trace_loss(
@@ -37,24 +38,50 @@ def trace_loss(
             modes.enter_context(torch.autocast(device, torch.bfloat16))
         if parts == 1:
             return trace(call, forms), None
-        marks = Marks()
-        found = trace(call, forms, method=marks.around(call.method))  # type: ignore[arg-type]
-        if found.effects or any(write.source < call.given for write in found.writes):
-            raise BridgeError(
-                "loss_fn assigns to Python objects or writes to its arguments, which accumulate= "
-                "cannot repeat for each part. Accumulate over steps, with optax.MultiSteps"
-            )
-        part = _loss_node(found)
-        try:
-            loss = compare(part, _whole_loss(call, whole, parts, bool(found.guesses)), split, parts)
-            made = as_whole(found.backward, loss, marks.gradients, parts)  # type: ignore[arg-type]
-        except Indivisible as reason:
-            _warn(parts, f"the loss is the mean of the parts' own losses, because {reason}")
-            found = trace(call, forms)  # The first graph may have been edited.
-            return found, as_mean(_loss_node(found))
-    if norm := loss.batch_norm():
-        _warn(parts, f"the batch norm at {norm.meta['where']} takes its statistics from each part")
-    return found, made
+        notes: list[str] = []
+        totals: list[Total] = []
+        edit = functools.partial(_accumulating, whole, parts, notes, totals)
+        found = trace(call, forms, edit=edit)
+    for note in notes:
+        _warn(parts, note)
+    assert found.backward is not None
+    loss, *nodes = found.backward.more
+    if (sizes := found.sizes) is not None:  # The arguments come whole, and results are stacked.
+        for number in sizes.inputs.keys() & whole.keys():
+            sizes.inputs[number] = (whole[number].shape[0], *sizes.inputs[number][1:])
+        sizes.outputs = {position: [parts, *shape] for position, shape in sizes.outputs.items()}
+    return found, Whole(loss, [t._replace(node=node) for t, node in zip(totals, nodes)])
+
+
+def _accumulating(
+    whole: Forms, parts: int, notes: list[str], totals: list[Total], capture: Capture
+) -> Trace:
+    """The trace of a part, whose `more` are the whole batch's loss and the nodes of `totals`."""
+    marks, call = Marks(), capture.call
+    found = capture(method=marks.around(call.method))  # type: ignore[arg-type]
+    if found.effects or any(write.source < call.given for write in found.writes):
+        raise BridgeError(
+            "loss_fn assigns to Python objects or writes to its arguments, which accumulate= "
+            "cannot repeat for each part. Accumulate over steps, with optax.MultiSteps"
+        )
+    if capture.pads and capture.symbols.point.keys() != call.varying.point.keys():
+        raise Untraceable("a size depends on the values of each part")
+    part = _loss_node(found)
+    try:
+        loss = compare(part, _whole_loss(capture, whole, parts, bool(found.guesses)), whole, parts)
+        made = as_whole(found.backward, loss, marks.gradients, parts)  # type: ignore[arg-type]
+    except Indivisible as reason:
+        if capture.pads:  # The symbols may be at fault.
+            raise
+        notes[:] = [f"the loss is the mean of the parts' own losses, because {reason}"]
+        found = capture()  # The first graph may have been edited.
+        made = as_mean(_loss_node(found))
+    else:
+        norms = filter(None, [loss.batch_norm()])
+        notes[:] = (f"the batch norm at {x.meta['where']} takes its statistics from each part" for x in norms)
+    assert found.backward is not None
+    totals[:], found.backward.more = made.totals, [made.loss, *(t.node for t in made.totals)]
+    return found
 
 
 def _warn(parts: int, what: str) -> None:
@@ -66,15 +93,15 @@ def _warn(parts: int, what: str) -> None:
     )
 
 
-def _whole_loss(call: Call, forms: Mapping[int, Form], parts: int, reads_values: bool) -> fx.Node:
+def _whole_loss(capture: Capture, forms: Forms, parts: int, reads_values: bool) -> fx.Node:
     """The loss in a trace of the whole batch, which is compared and never run."""
-    call = copy.copy(call)
+    call = copy.copy(capture.call)
     if reads_values:  # The guards make all parts read what the first does, so that is repeated.
         call.arguments = copy.copy(call.arguments)
         tensors = enumerate(call.arguments.tensors)
         call.arguments.tensors = [x[: len(x) // parts] if n in forms else x for n, x in tensors]
     try:
-        return _loss_node(trace(call, forms))
+        return _loss_node(capture(call=call, forms=forms))
     except Exception as error:
         raise Indivisible(f"loss_fn fails on the whole batch ({error})") from error
 

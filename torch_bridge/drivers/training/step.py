@@ -75,8 +75,8 @@ class TrainStep:
         generator = torch.Generator().set_state(torch.get_rng_state())
         words = draw_seed(generator if seed is None else generator.manual_seed(int(seed)))
         self._seed: list[int] = core.placement.agreed(words).tolist()
-        self._count = 0
-        self._variants = Variants(StepVariant, self._optimizer, settings, pads=accumulate == 1)
+        self._count, self._accumulates = 0, accumulate > 1
+        self._variants = Variants(StepVariant, self._optimizer, settings)
 
     @property
     def count(self) -> int:
@@ -155,6 +155,7 @@ class TrainStep:
         with torch.enable_grad():
             call = Call(self._core, self._loss_fn, arguments)
         call.loose = [n for n, x in enumerate(arguments.tensors) if not isinstance(x, torch.Tensor)]
+        call.fixes_batch = self._accumulates
         call.seed = np.random.SeedSequence([*self._seed, self._count]).generate_state(2)
         return call
 

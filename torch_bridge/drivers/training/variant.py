@@ -12,6 +12,7 @@ from torch_bridge.drivers.training.loss import trace_loss
 from torch_bridge.drivers.training.optimizer import Optimizer
 from torch_bridge.drivers.training.update import OPTIMIZER, Settings, Update
 from torch_bridge.errors import BridgeError
+from torch_bridge.ir.graph import inputs_of
 from torch_bridge.ir.sizes import is_size
 from torch_bridge.stages import Call, Donation, Program, Variant, delivery, execute
 
@@ -35,7 +36,8 @@ class StepVariant(Variant):
             store.refuse_double_donation({id(call.tensor(n)) for n in changed if n >= call.given})
         optimizer.prepare(self._params)
         specs = {n: call.spec(n) for n in (*changed, *computation.inputs) if type(n) is int}
-        specs |= {source: spec for source, spec in computation.inputs.items() if is_size(source)}
+        given = (node.meta for node in inputs_of(trace.backward.graph))  # type: ignore[union-attr]
+        specs |= {meta["source"]: meta["spec"] for meta in given if is_size(meta["source"])}
         donations = [Donation(w.source, w.position, rolls_back=True) for w in self._writes]
         self._program = Program(
             update, computation.target, call.structs(specs) | {OPTIMIZER: optimizer.structs},

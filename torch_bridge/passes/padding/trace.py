@@ -9,7 +9,6 @@ import sympy
 import torch
 from torch import fx
 
-from torch_bridge.capture.backward import COTANGENT
 from torch_bridge.capture.containment import shape_errors_unlogged
 from torch_bridge.capture.symbols import Symbols
 from torch_bridge.capture.trace import Trace
@@ -74,7 +73,8 @@ class _Padder:
         forward = backward.forward if backward else outputs_of(trace.graph)
         ends = [*backward.gradients.values(), *backward.totals.values()] if backward else []
         cotangents = [x for x in inputs_of(source) if isinstance(x.meta["source"], tuple)]
-        roots = [*forward, *ends, *cotangents, *filter(has_condition, source.nodes)]
+        more = backward.more if backward else []
+        roots = [*forward, *more, *ends, *cotangents, *filter(has_condition, source.nodes)]
         nodes = sorted(node for node in ancestors(roots, lambda _: False) if node.op != "output")
         computed = {node.args[1] for node in source.nodes if node.target is named}
         for name, value in self._symbols.point.items():
@@ -84,6 +84,7 @@ class _Padder:
         early = [node for node in nodes if not backward or node < backward.boundary]
         self._visit(early)
         outputs = self._outputs(forward)
+        more = list(map(self._in_order, more))
         last = next(iter(reversed(graph.nodes)))
         self._visit(nodes[len(early) :])
         gradients = (
@@ -99,7 +100,7 @@ class _Padder:
             totals = {position: self._in_order(x) for position, x in backward.totals.items()}
             backward = dataclasses.replace(
                 backward, graph=graph, forward=outputs, boundary=boundary, gradients=gradients,
-                totals=totals,
+                totals=totals, more=more,
             )  # fmt: skip
         # A patch is applied before the symbols that the graph computes are read.
         writes = [w._replace(patches=()) for w in trace.writes] if self._defined else trace.writes
@@ -130,11 +131,11 @@ class _Padder:
         spec = self.walk.true_spec(node.meta["spec"])
         sizes = list(filter(is_symbolic, spec.shape))
         is_written = any(write.source == source for write in self._trace.writes)
-        is_cotangent = isinstance(source, tuple) and source[0] == COTANGENT
-        if sizes and not is_cotangent and (is_written or self._bounds.names(sizes) - p.given):
+        is_argument = type(source) is int and bool(sizes)
+        if is_argument and (is_written or self._bounds.names(sizes) - p.given):
             raise Unmaskable
         blank = p.blank(p.padded_spec(spec))
-        if sizes and not is_cotangent:
+        if is_argument:
             self._sizes.inputs[source] = tuple(blank.shape)
         made = self._recorder.placeholder(source, blank)
         made.meta.update({key: value for key, value in node.meta.items() if key != "spec"})

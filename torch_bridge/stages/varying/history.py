@@ -79,7 +79,8 @@ class History:
             for at in sorted(at for at in changed if is_ordinary(values[at])):
                 places[at] = name.format(at, values is numbers or scan.state.tokens[at][0])
                 varying.point[places[at]] = values[at]
-        return varying
+        batches = {name for (_, axis), name in varying.axes.items() if not axis}
+        return varying.without(batches) if call.fixes_batch else varying
 
     def _add_axes(self, varying: Varying, call: Call, kind: _Kind, named: set[Place]) -> None:
         specs = call.arguments.specs

@@ -14,6 +14,7 @@ from torch_bridge.drivers.training.accumulation.operators import (
     numbers,
     result,
 )
+from torch_bridge.ir.graph import SYMBOLIC
 from torch_bridge.passes.editing import is_pointwise
 
 
@@ -72,7 +73,8 @@ class Loss:
     def unpaired_numbers(self) -> dict[Any, fx.Node]:
         """The numbers of the nodes without a twin, as those in a loop over the examples are."""
         alone = (n for n in self.nodes if n not in self.twins and result(n).dtype.is_floating_point)
-        return {number: node for node in alone for number in numbers(node) if number not in (0, 1)}
+        found = ((number, node) for node in alone for number in numbers(node))
+        return {repr(n) if isinstance(n, SYMBOLIC) else n: x for n, x in found if n not in (0, 1)}
 
 
 def _size(node: Any) -> int:

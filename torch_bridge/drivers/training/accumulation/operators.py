@@ -6,6 +6,7 @@ from typing import Any, Self
 import torch
 from torch import fx
 
+from torch_bridge.capture.values import concrete
 from torch_bridge.compat import torch_private
 from torch_bridge.ir.graph import Spec, constant, subgraphs
 from torch_bridge.ir.schemas import schema_of
@@ -70,7 +71,7 @@ def numbers(node: fx.Node) -> tuple[Any, ...]:
     kinds = (int, float) if is_pointwise(node) or name(node) in _FILLS else (float,)
     given = [*node.args, *(value for value in node.kwargs.values() if value != 1)]
     inner = (n for graph in subgraphs(node) for part in graph.nodes for n in numbers(part))
-    return *(value for value in given if type(value) in kinds), *inner
+    return *(value for value in given if type(concrete(value)) in kinds), *inner
 
 
 def takes_only_a_shape(node: fx.Node) -> bool:

@@ -12,8 +12,9 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.fx.node import map_aggregate
 
-from torch_bridge.capture.values import Evaluator
+from torch_bridge.capture.values import Evaluator, concrete, depends_on_data
 from torch_bridge.drivers.training.accumulation import operators
 from torch_bridge.drivers.training.accumulation.operators import Indivisible, name, result
 from torch_bridge.ir.graph import ancestors
@@ -26,6 +27,11 @@ _MOVES = (
 )  # fmt: skip
 
 
+def _shape(node: Any) -> tuple[int, ...]:
+    """In a graph with symbolic sizes, owners are followed at those of the captured call."""
+    return tuple(map(concrete, result(node).shape))
+
+
 def require_apart(
     loss: Collection[fx.Node], twins: Mapping[fx.Node, fx.Node], reductions: Collection[fx.Node],
     split: Collection[int], parts: int,
@@ -35,7 +41,7 @@ def require_apart(
     for node in sorted(ancestors(loss, lambda _: False)):
         known = {x: owners[x] for x in node.all_input_nodes if owners.get(x) is not None}
         if node.meta.get("source") in split:
-            shape = result(node).shape
+            shape = _shape(node)
             owners[node] = _along(torch.arange(shape[0]) // (shape[0] // parts), 0, len(shape))
         elif known and not operators.takes_only_a_shape(node):
             if node in twins and not is_pointwise(node) and node not in reductions:
@@ -66,16 +72,16 @@ def _require_equal(node: fx.Node, rows: Sequence[torch.Tensor]) -> None:
 
 def _follow(node: fx.Node, twin: fx.Node | None, known: Mapping[fx.Node, Any]) -> Any:
     first: Any = node.args[0]
-    shape, given = result(node).shape, list(known.values())
+    shape, given = _shape(node), list(known.values())
     if node.target is operator.getitem:
         if isinstance(given[0], list):
             return given[0][node.args[1]]  # type: ignore[index]
-        return given[0] if shape == result(first).shape else None
+        return given[0] if shape == _shape(first) else None
     if name(node) in _RESHAPES:
         return _reshaped(node, given[0])
     if name(node) in _MOVES:
-        whole = given[0].expand(result(first).shape)
-        moved = node.target(whole, *node.args[1:], **node.kwargs)  # type: ignore[operator]
+        whole = given[0].expand(_shape(first))
+        moved = node.target(whole, *map_aggregate(node.args[1:], concrete), **node.kwargs)  # type: ignore[operator]
         return _thin(moved) if isinstance(moved, torch.Tensor) else [*map(_thin, moved)]
     if name(node) in ("cat", "stack") and (joined := _joined(node, known)) is not None:
         return joined
@@ -109,7 +115,7 @@ def _picked(node: fx.Node, owners: torch.Tensor) -> torch.Tensor | None:
         return None
     if index is None:
         return row
-    return None if index.meta["varies"] else row[Evaluator(None, None)(index, "").cpu().flatten()]
+    return None if depends_on_data(index) else row[Evaluator(None, None)(index, "").cpu().flatten()]
 
 
 def _long_axis(owners: torch.Tensor) -> int | None:
@@ -129,7 +135,7 @@ def _thin(owners: torch.Tensor) -> Any:
 
 
 def _reshaped(node: Any, owners: torch.Tensor) -> Any:
-    row, old, new = owners.flatten(), result(node.args[0]).shape, result(node).shape
+    row, old, new = owners.flatten(), _shape(node.args[0]), _shape(node)
     if len(row) == 1:
         return row.reshape([1] * len(new))
     if math.prod(old) != math.prod(new):
@@ -147,7 +153,7 @@ def _reshaped(node: Any, owners: torch.Tensor) -> Any:
 
 def _joined(node: Any, owners: Any) -> Any:
     """The owners of tensors that are put end to end along the axis of their parts."""
-    rank, pieces = len(result(node).shape), []
+    rank, pieces = len(_shape(node)), []
     axis = operators.named(node)["dim"] % rank
     for given in node.args[0]:
         piece = owners.get(given)
@@ -155,6 +161,6 @@ def _joined(node: Any, owners: Any) -> Any:
             piece = piece.unsqueeze(axis)
         if piece is None or piece.ndim != rank or piece.numel() != piece.shape[axis]:
             return None
-        length = result(given).shape[axis] if name(node) == "cat" else 1
+        length = _shape(given)[axis] if name(node) == "cat" else 1
         pieces.append(piece.flatten().expand(length))
     return _along(torch.cat(pieces), axis, rank)

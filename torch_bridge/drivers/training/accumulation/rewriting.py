@@ -23,7 +23,7 @@ from torch_bridge.drivers.training.accumulation.operators import (
     numbers,
     result,
 )
-from torch_bridge.ir.graph import Spec, add_input, add_node, constant, describe
+from torch_bridge.ir.graph import SYMBOLIC, Spec, add_input, add_node, constant, describe
 from torch_bridge.passes.editing import Editor
 
 aten = torch.ops.aten
@@ -161,7 +161,7 @@ def _rewire(node: fx.Node, whole: Mapping[fx.Node, Any]) -> None:
 
 def _renumber(node: fx.Node, twin: fx.Node) -> None:
     def pick(mine: Any, theirs: Any) -> Any:
-        return theirs if isinstance(mine, (int, float, torch.Tensor)) else mine
+        return theirs if isinstance(mine, (int, float, torch.Tensor, *SYMBOLIC)) else mine
 
     node.args = tuple(map(pick, node.args, twin.args))
     node.kwargs = {key: pick(value, twin.kwargs[key]) for key, value in node.kwargs.items()}

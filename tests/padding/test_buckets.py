@@ -4,14 +4,14 @@ import jax
 import pytest
 import torch
 import transformers
-from helpers import Lambda, as_torch, grads, pair, same
+from helpers import Lambda, agree, as_torch, grads, pair, same, same_state
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from language_models import bert, causal, prompts, t5
 from torch import nn
 
 from torch_bridge import BridgeError, JittableModule
-from torch_bridge.drivers.buckets.sizes import bucket
+from torch_bridge.ir.sizes import bucket
 
 AXES = {0: "batch", 1: "sequence"}
 
@@ -96,28 +96,24 @@ def test_gradients_and_jax_arrays():
         lambda h, mask: nn.functional.scaled_dot_product_attention(h, h, h),
     ],
 )
-def test_padding_that_would_change_the_result_is_refused(pool):
-    fast = JittableModule(Pool(pool), buckets={"x": AXES})
-    for _ in range(2):
-        with pytest.raises(BridgeError, match="padding"):
-            fast(torch.randn(3, 15, 3))
-    assert fast.stats.compiles == 0
+def test_nothing_of_the_padding_reaches_the_result(pool):
+    fast, reference = pair(Pool(pool), buckets={"x": AXES})
+    for shape in ((3, 15), (4, 9)):
+        agree(fast, reference, torch.randn(*shape, 3))
+    assert fast.stats.compiles == 1
 
 
-def test_padding_may_not_reach_the_state():
-    model = nn.BatchNorm1d(3)
-    fast = JittableModule(model, buckets={"input": {0: "batch"}})
-    with pytest.raises(BridgeError, match="changes the model"):
-        fast(torch.randn(3, 3))
-    assert model.num_batches_tracked == 0
-    x = torch.randn(3, 3)
-    same(fast.eval()(x), model(x))
+def test_nothing_of_the_padding_reaches_the_state():
+    fast, reference = pair(nn.BatchNorm1d(3), buckets={"input": {0: [8], 2: [8]}})
+    for rows, length in ((3, 5), (8, 2), (2, 8)):
+        agree(fast, reference, torch.randn(rows, 3, length))
+    same_state(fast, reference)
+    assert fast.stats.compiles == 1
 
 
-def test_dropout_stays_on_after_the_trial():
-    model = nn.Dropout(0.5)
-    result = JittableModule(model, buckets={"input": {0: "rows"}})(torch.ones(50))
-    assert model.training and result.shape == (50,) and set(result.tolist()) == {0.0, 2.0}
+def test_dropout_on_a_padded_axis():
+    result = JittableModule(nn.Dropout(0.5), buckets={"input": {0: "rows"}})(torch.ones(50))
+    assert result.shape == (50,) and set(result.tolist()) == {0.0, 2.0}
 
 
 @torch.no_grad()
