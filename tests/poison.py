@@ -1,4 +1,4 @@
-"""Fills the padding of inputs and gradients with what would do most harm. It is on in every test."""
+"""Fills the padding of inputs and gradients with what would do most harm, in every test."""
 
 import jax
 import jax.numpy as jnp

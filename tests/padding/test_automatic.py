@@ -40,7 +40,7 @@ def test_it_can_be_turned_off():
 def test_axes_that_matched_so_far_may_part():
     sizes = [(3, 3), (4, 4), (5, 5), (6, 6), (7, 5), (5, 9), (8, 8)]
     calls = [(torch.randn(2, n), torch.randn(2, m)) for n, m in sizes]
-    assert follow(lambda self, x, y: x.mT @ y, calls).compiles == 4
+    assert follow(lambda self, x, y: x.mT @ y, calls).compiles == 3
 
 
 def test_a_branch_on_a_size_is_a_guard(caplog):
@@ -186,7 +186,10 @@ def test_batch_norm_with_a_plain_average():
         lambda x: (x.abs() * 3).long().flatten().bincount(),
         lambda x: x.repeat_interleave((x[:, 0].abs() * 2).long(), 0).cumsum(0),
         lambda x: x.index_put([x > 0], x[x > 0].cumsum(0)),
-        lambda x: (x[: (x[:, 0] > 0).sum().item()].sum(0), x.sum().gt(0).sum().add(x.argmax()).item()),
+        lambda x: (
+            x[: (x[:, 0] > 0).sum().item()].sum(0),
+            x.sum().gt(0).sum().add(x.argmax()).item(),
+        ),
     ],
 )
 def test_sizes_that_depend_on_values_share_a_program(body):

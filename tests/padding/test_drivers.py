@@ -92,7 +92,9 @@ def test_backward_gives_the_gradients_of_weights_and_arguments():
 
 @pytest.mark.slow
 def test_a_second_derivative_and_the_gradient_of_an_activation():
-    fast, reference = pair(Lambda(lambda self, x: (h := x.sin(), h.mean(1))), buckets={"x": {1: [8]}})
+    fast, reference = pair(
+        Lambda(lambda self, x: (h := x.sin(), h.mean(1))), buckets={"x": {1: [8]}}
+    )
     x, found = torch.randn(2, 5, requires_grad=True), []
     for model in (fast, reference):
         h, mean = model(x=x)
@@ -115,7 +117,9 @@ def test_a_train_step():
     [
         lambda y, x: y.mean(),
         lambda y, x: y.sum() / x.numel(),
-        lambda y, x: (y * (x[..., :1] > 0)).sum() / (x[..., 0] > 0).sum() + y.mean(0).square().sum(),
+        lambda y, x: (
+            (y * (x[..., :1] > 0)).sum() / (x[..., 0] > 0).sum() + y.mean(0).square().sum()
+        ),
     ],
 )
 def test_accumulation_takes_the_step_of_the_whole_batch(reduce):
@@ -167,7 +171,9 @@ def test_fused_attention_takes_the_true_lengths(attention, platform, operators):
 @pytest.mark.parametrize("target", ACCELERATORS)
 def test_with_the_rules_and_types_of_an_accelerator(target):
     with running_as(target):
-        follow_steps(causal(num_hidden_layers=1).train(), language_loss, texts(5, 11), buckets="auto")
+        follow_steps(
+            causal(num_hidden_layers=1).train(), language_loss, texts(5, 11), buckets="auto"
+        )
 
 
 def test_a_pure_function_and_its_gradient():
@@ -202,7 +208,10 @@ def test_generate_shows_a_hook_the_true_last_token():
     model.model.layers[0].register_forward_hook(
         lambda _, __, hidden: torch.cat([hidden[:, :-1], hidden[:, -1:] + push], 1)
     )
-    fast, options = tb.JittableModule(model), {"output_logits": True, "return_dict_in_generate": True}
+    fast, options = (
+        tb.JittableModule(model),
+        {"output_logits": True, "return_dict_in_generate": True},
+    )
     for length in (3, 20):
         given = prompts(length, 2) | options | {"max_new_tokens": 2}
         same(fast.generate(**given).logits, model.generate(**given).logits, atol=1e-4)

@@ -88,7 +88,9 @@ def _cases(mode):
     return [pytest.param(op, mode, id=f"{name_of(op)}-{mode}") for op in operators(mode)]
 
 
-SOME = [case for mode in _MODES for case in random.Random(f"{SEED}{mode}").sample(_cases(mode), SLICE)]
+SOME = [
+    case for mode in _MODES for case in random.Random(f"{SEED}{mode}").sample(_cases(mode), SLICE)
+]
 
 
 @pytest.fixture(scope="module")
@@ -110,7 +112,9 @@ def test_sweep(op, mode, tally, caplog):
     with warnings.catch_warnings(action="ignore"):
         if padded := _judge(op, mode, SEED):
             tally[mode][name_of(op)] = any(padded)
-            open("/tmp/tally.txt", "a").write(f"{name_of(op)}-{mode} {padded} {[m[22:200] for m in caplog.messages if 'exact' in m][:2]}\n")
+            open("/tmp/tally.txt", "a").write(
+                f"{name_of(op)}-{mode} {padded} {[m[22:200] for m in caplog.messages if 'exact' in m][:2]}\n"
+            )
 
 
 @pytest.mark.sweep

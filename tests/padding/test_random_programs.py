@@ -19,14 +19,20 @@ def _at(program, size):
     """The program with `size` for 13, which it reads from an argument and cuts its weights to."""
 
     def scaled(name, shape):
-        return tuple(n if n % SIZE else n // SIZE * (ROOM if name[0] == "w" else size) for n in shape)
+        return tuple(
+            n if n % SIZE else n // SIZE * (ROOM if name[0] == "w" else size) for n in shape
+        )
 
     def symbolic(number):
         return number[0] if int(number[0]) % SIZE else f"({int(number[0]) // SIZE} * n)"
 
-    cuts = [f"{w} = {w}[{''.join(f':{n}, ' for n in program.inputs[w])}...]" for w in program.weights]
+    cuts = [
+        f"{w} = {w}[{''.join(f':{n}, ' for n in program.inputs[w])}...]" for w in program.weights
+    ]
     lines = [re.sub(r"(?<![\w.])[1-9]\d*(?![\w.])", symbolic, x) for x in (*cuts, *program.lines)]
-    inputs = {"x99": (size,)} | {name: scaled(name, shape) for name, shape in program.inputs.items()}
+    inputs = {"x99": (size,)} | {
+        name: scaled(name, shape) for name, shape in program.inputs.items()
+    }
     return program.but(inputs=inputs, lines=("n = x99.shape[0]", *lines))
 
 
@@ -35,7 +41,9 @@ def _check(seed):
     drawn = generate(seed, SIZE)
     first = _at(drawn, SIZE)
     module, _ = first.build(first.values())
-    axes = {x: {a: "n" for a, n in enumerate(first.inputs[x]) if n == SIZE} for x in first.arguments}
+    axes = {
+        x: {a: "n" for a, n in enumerate(first.inputs[x]) if n == SIZE} for x in first.arguments
+    }
     fast = tb.JittableModule(module, buckets={x: a for x, a in axes.items() if a} | {"n": [ROOM]})
     step = None
     if drawn.driver == "step":
@@ -53,10 +61,12 @@ def _check(seed):
             got = results(program, module, args, fast)
         else:
             got = dict(zip(program.outputs, step(dict(zip(program.arguments, args)))[1]))
-            got |= {f"{n}.grad": torch.tensor(g.tolist(), dtype=program.dtype) for n, g in step.opt_state[0].trace.items()}
+            got |= {
+                f"{n}.grad": torch.tensor(g.tolist(), dtype=program.dtype)
+                for n, g in step.opt_state[0].trace.items()
+            }
         assert (found := judge.difference_of(program, got)) is None, f"{found}\n{program}"
         if size == SIZE and fast.stats.traces > traces + 1:
-            open("/tmp/fz.txt", "a").write(f"{seed} untraced\n")
             return False
     return True
 
@@ -71,4 +81,4 @@ def test_a_random_program(seed):
 @pytest.mark.sweep
 @pytest.mark.parametrize("first", range(IN_CI, ALL, 10))
 def test_ten_more(first):
-    assert any([_check(seed) for seed in range(first, first + 10)])
+    assert sum(map(_check, range(first, first + 10)))

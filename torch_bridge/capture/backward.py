@@ -30,7 +30,9 @@ class Backward:
     totals: dict[int, fx.Node]
     inputs: list[int]  # The inputs that require a gradient.
     error: Exception | None = None  # What eager PyTorch would raise in backward().
-    more: list[fx.Node] = dataclasses.field(default_factory=list)  # A driver's, of the forward pass.
+    more: list[fx.Node] = dataclasses.field(
+        default_factory=list
+    )  # A driver's, of the forward pass.
 
 
 def leaves_under(outputs: Sequence[torch.Tensor], first: int) -> list[Any] | None:

@@ -70,11 +70,6 @@ def is_mask(index: Any) -> bool:
     return index is not None and index.dtype in (torch.bool, torch.uint8)
 
 
-def _masked_select(tracer: Tracer, x: Tensor, mask: Tensor) -> Tensor:
-    x, mask = torch.broadcast_tensors(torch.atleast_1d(x), mask)
-    return _index(tracer, x, [mask])
-
-
 def _distinct(
     tracer: Tracer, x: Tensor, sorts: bool, with_inverse: bool, with_counts: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -123,7 +118,6 @@ def _repeat_interleave(tracer: Tracer, repeats: Tensor, *, output_size: Any) -> 
 HANDLERS: dict[Any, Callable[..., Any]] = {
     aten.nonzero.default: _nonzero,
     aten.index.Tensor: _index,
-    aten.masked_select.default: _masked_select,
     aten._unique2.default: _unique,
     aten.unique_consecutive.default: _consecutive,
     aten.bincount.default: _bincount,

@@ -9,7 +9,15 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from torch_bridge.capture import averaging, backward, control_flow, padded_encoder, parallel, whole
+from torch_bridge.capture import (
+    averaging,
+    backward,
+    control_flow,
+    padded_encoder,
+    parallel,
+    rewritten,
+    whole,
+)
 from torch_bridge.capture.counts import MOST_LISTED
 from torch_bridge.capture.disguise import disguised, undisguised
 from torch_bridge.capture.recorder import alias_of
@@ -36,6 +44,10 @@ _REFUSED_IN_FORWARD = {
     _Tensor.grad.__get__: "reads .grad",
     _Tensor.grad.__set__: "sets .grad",
 }
+_RESHAPES = (
+    Tensor.contiguous, Tensor.flatten, Tensor.reshape, Tensor.reshape_as, torch.flatten,
+    torch.reshape, torch.nn.functional.linear,
+)  # fmt: skip
 _FROM_DATA = {torch.tensor: 0, torch.as_tensor: 0, torch.asarray: 0, Tensor.new_tensor: 1}
 
 
@@ -120,8 +132,18 @@ class Interceptor(TorchFunctionMode):
             return [entry.item() for entry in tensor.unbind()]
         return self._on_value(func, args, kwargs)
 
-    def _layout(self, func: Any, args: Any, kwargs: Any) -> Any:
+    def _rewritten(self, func: Any, args: Any, kwargs: Any) -> Any:
         if self.tracer.recorder.pads:
+            return rewritten.FUNCTIONS[func](func, *args, **kwargs)
+        return func(*args, **kwargs)
+
+    def _reshape(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """`LenientShapeEnv` knows this frame."""
+        return func(*args, **kwargs)
+
+    def _layout(self, func: Any, args: Any, kwargs: Any) -> Any:
+        package = str(sys._getframe(2).f_globals.get("__name__")).partition(".")[0]
+        if self.tracer.recorder.pads and package not in ("torch", "torch_bridge"):
             self.tracer.recorder.symbols.reads_layouts = True
         return func(*args, **kwargs)
 
@@ -159,7 +181,7 @@ class Interceptor(TorchFunctionMode):
                 return torch.stack([stack(part) for part in item])
             if isinstance(item, SYMBOLIC):
                 like = torch.tensor(concrete(item), dtype=dtype)
-                return torch.full((), item, dtype=like.dtype, device=device)
+                return torch.full((), item, dtype=like.dtype, device=device)  # type: ignore[call-overload]
             if isinstance(item, Tensor):
                 return item.detach().reshape(()).to(device)
             return torch.tensor(item, dtype=dtype).to(device)
@@ -197,6 +219,8 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys(control_flow.FUNCTIONS, control_flow.call),  # type: ignore[arg-type]
     **dict.fromkeys(_FROM_DATA, Interceptor._from_data),
     **dict.fromkeys([Tensor.stride, Tensor.is_contiguous], Interceptor._layout),
+    **dict.fromkeys(rewritten.FUNCTIONS, Interceptor._rewritten),
+    **dict.fromkeys(_RESHAPES, Interceptor._reshape),
     Tensor.tolist: Interceptor._to_list,
     Tensor.__format__: Interceptor._on_value,
     Tensor.__float__: Interceptor._to_float,

@@ -1,4 +1,4 @@
-"""torch's record of what a trace assumes, without the assumptions that a padded graph can do without.
+"""torch's record of what a trace assumes, less what a padded graph can do without.
 
 Each guard that is left out lets one program serve more sizes.
 """
@@ -30,6 +30,11 @@ class LenientShapeEnv(torch_symbolic.ShapeEnv):
         self.where: Callable[[], str] = str  # The line that is running.
         self.fixed_at: dict[Any, str] = {}  # By symbol, the line of its last guard of equality.
         self.layout_facts: dict[Any, bool] = {}
+        self.true_values: dict[Any, Any] = {}  # By symbol. torch may have been told another.
+
+    def true_value(self, sym_node: Any) -> Any:
+        """That of a symbolic number in the call that is captured."""
+        return sym_node.pytype(sym_node.expr.xreplace(self.true_values))
 
     def evaluate_expr(self, *args: Any, **kwargs: Any) -> Any:
         count = len(self.guards)
@@ -45,11 +50,14 @@ class LenientShapeEnv(torch_symbolic.ShapeEnv):
         if sym_node.pytype is bool and sym_node.hint is not None and _is_laying_out():
             self.layout_facts[sym_node.expr] = bool(sym_node.hint)
             return sympy.sympify(bool(sym_node.hint))
-        if fallback_value is not None:
+        is_short_cut = sym_node.pytype is bool and _is_asked_for_a_short_cut()
+        safe = bool(sym_node.hint) if is_short_cut else fallback_value
+        if safe is not None:
             condition = sym_node.expr
             sizes = [s for s in condition.free_symbols if self.var_to_range[s].lower in (0, 1)]
-            if sizes and _for_larger(condition, frozenset(sizes)) == fallback_value:
-                return sympy.sympify(fallback_value)
+            if sizes and _for_larger(condition, frozenset(sizes)) == safe:
+                self.layout_facts.update({condition: safe} if is_short_cut else {})
+                return sympy.sympify(safe)
         return super().evaluate_sym_node(sym_node, size_oblivious, fallback_value)
 
 
@@ -63,6 +71,15 @@ def _is_laying_out() -> bool:
     return False
 
 
+def _is_asked_for_a_short_cut() -> bool:
+    """Whether C++ asks, from where the answer for larger sizes is right for 0 and 1 too."""
+    frame: Any = sys._getframe(2)
+    while frame.f_globals is vars(torch_symbolic.sym_node):
+        frame = frame.f_back
+    return frame.f_code.co_qualname in _TAKING_SHORT_CUTS
+
+
+_TAKING_SHORT_CUTS = {"Interceptor._reshape", *torch_symbolic.TAKING_SHORT_CUTS}
 _LAYING_OUT = {"Recorder.blank", *torch_symbolic.LAYING_OUT}
 
 

@@ -123,7 +123,9 @@ def _note_write(tracer: Tracer, alias: Alias) -> None:
     recorder, node = tracer.recorder, alias.cell.node
     if recorder.pads and recorder.is_limited:
         is_copied = any(x.target is aten.clone.default for x in (node, *node.users))
-        is_small = any(size in (0, 1) for size in recorder.symbols.point.values())
+        is_small = recorder.symbols.is_true and any(
+            n in (0, 1) for n in recorder.symbols.point.values()
+        )
         recorder.symbols.reads_layouts |= is_copied or is_small or alias.cell.is_reshaped
 
 

@@ -10,7 +10,7 @@ from torch import fx
 
 from torch_bridge.capture import aliases
 from torch_bridge.capture.aliases import Alias, Cell
-from torch_bridge.capture.values import Evaluator
+from torch_bridge.capture.values import Evaluator, concrete
 from torch_bridge.compat import torch_private
 from torch_bridge.errors import Untraceable
 from torch_bridge.ir.graph import SYMBOLIC, add_input, add_node, expect, spec_of
@@ -79,7 +79,7 @@ class Recorder:
         if self.is_symbolic:
             specs = fx.map_arg(wanted, lambda node: node.meta["spec"])
             for size in _symbols_in(specs):
-                bool(size == size.node.hint)  # Leaves a guard.
+                bool(size == concrete(size))  # Leaves a guard.
         return self._evaluate(wanted, where)
 
     def placeholder(self, source: Any, like: torch.Tensor) -> fx.Node:

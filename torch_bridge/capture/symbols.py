@@ -10,7 +10,7 @@ import torch
 from torch_bridge.capture.lenient import LenientShapeEnv, viewed
 from torch_bridge.compat import torch_symbolic
 from torch_bridge.errors import Untraceable
-from torch_bridge.ir.expressions import Expression
+from torch_bridge.ir.expressions import Expression, holds
 from torch_bridge.ir.graph import SYMBOLIC
 
 _CLASSES = {
@@ -49,11 +49,13 @@ class Symbols:
     """`point` has each symbol's value in the call that is captured, and `sizes` its stand-in.
 
     With `pads`, the graph is going to be padded. Then sizes that depend on values become symbols
-    too, and with `items` so do the numbers that Python takes out of tensors.
+    too, and with `items` so do the numbers that Python takes out of tensors. With `generic`, torch
+    is told that sizes of 0 and 1 are 2, so the trace may turn out not to be valid for this call.
     """
 
-    def __init__(self, pads: bool = False, items: bool = False) -> None:
-        self.pads, self.items = pads, items
+    def __init__(self, pads: bool = False, items: bool = False, generic: bool = False) -> None:
+        self.pads, self.items, self._generic = pads, items, generic
+        self.is_true = True  # Whether torch has been told each symbol's true value.
         self.point: dict[str, Any] = {}
         self.sizes: dict[str, Any] = {}
         self.names: dict[Any, str] = {}  # By sympy's symbol.
@@ -65,15 +67,19 @@ class Symbols:
         """A new symbol for a size of at least `least`, or for None any number."""
         env = self.shape_env = self.shape_env or torch_symbolic.ShapeEnv(**_SETTINGS)
         source = torch_symbolic.ConstantSource(f"size{len(self.names)}")
+        hint = max(value, 2) if self._generic and least is not None else value
+        self.is_true &= hint == value
         symbol = env.create_symbol(
-            value, source, torch_symbolic.DimDynamic.DYNAMIC, None, bool(least) or None, least != 2
+            hint, source, torch_symbolic.DimDynamic.DYNAMIC, None, bool(least) or None, least != 2
         )
         if least in (0, 1):
             env.constrain_symbol_range(symbol, least, torch_symbolic.UNBOUNDED)
+        if self.pads:
+            env.true_values[symbol] = sympy.sympify(value)
         self.counts.update([name] if least == 0 else [])
         wrap = env.create_symfloatnode if isinstance(value, float) else env.create_symintnode
         self.names[symbol], self.point[name] = name, value
-        self.sizes[name] = wrap(symbol, hint=value)
+        self.sizes[name] = wrap(symbol, hint=hint)
         return self.sizes[name]
 
     @contextlib.contextmanager
@@ -119,6 +125,10 @@ class Symbols:
                 facts.append(symbol <= bounds.upper)
             facts.append(sympy.Eq(symbol, env.replace(symbol)))
         return facts
+
+    def are_valid(self) -> bool:
+        """Whether the capture is valid for the call that was captured."""
+        return self.is_true or all(holds(self.convert(fact), self.point) for fact in self.facts())
 
     def specialised(self) -> dict[str, str]:
         """The symbols of which the code has read the very value, each with the reason in words."""

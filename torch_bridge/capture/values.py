@@ -23,7 +23,10 @@ _SCATTERS = [x for name in ("slice", "select", "diagonal") for x in overloads(f"
 
 def concrete(value: Any) -> Any:
     """A symbolic size as it is in the call that is captured; anything else as it is."""
-    return value.node.hint if isinstance(value, SYMBOLIC) else value
+    if not isinstance(value, SYMBOLIC):
+        return value
+    true_value = getattr(value.node.shape_env, "true_value", None)
+    return true_value(value.node) if true_value else value.node.hint
 
 
 def depends_on_data(node: fx.Node) -> bool:

@@ -9,9 +9,15 @@ ShapeEnv = private("torch.fx.experimental.symbolic_shapes:ShapeEnv")
 UNBOUNDED = private("torch.utils._sympy.numbers:int_oo")
 infer_size = private("torch._prims_common:infer_size")
 replaying_views = private("torch.autograd:_force_original_view_tracking")
+sym_node = private("torch.fx.experimental.sym_node")
 view_strides = private("torch._subclasses.fake_impls:_compute_stride")
 python_dispatcher = private("torch._dispatch.python:enable_python_dispatcher")
 
+# The functions whose calls into C++ only reshape, or run autograd's formulas.
+TAKING_SHORT_CUTS = [
+    private(name).__qualname__
+    for name in ("torch._decomp.decompositions:matmul", "torch.autograd.graph:_engine_run_backward")
+]
 # The functions that compute nothing but strides, or facts about them.
 LAYING_OUT = [
     view_strides.__qualname__,

@@ -41,11 +41,18 @@ def _keeping_nan(result: Array, x: Array, dims: tuple[int, ...]) -> Array:
     return select(lax.reduce_or(lax.ne(x, x), dims), np.nan, result, x.dtype)
 
 
+def _require_entries(x: Array, dims: tuple[int, ...]) -> None:
+    if is_empty([x.shape[dim] for dim in dims]):
+        raise ValueError("there is no maximum or minimum of nothing")
+
+
 def _max(x: Array, dims: tuple[int, ...]) -> Array:
+    _require_entries(x, dims)
     return _keeping_nan((lax.reduce_or if x.dtype == bool else lax.reduce_max)(x, dims), x, dims)
 
 
 def _min(x: Array, dims: tuple[int, ...]) -> Array:
+    _require_entries(x, dims)
     return _keeping_nan((lax.reduce_and if x.dtype == bool else lax.reduce_min)(x, dims), x, dims)
 
 

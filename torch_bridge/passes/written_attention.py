@@ -42,7 +42,7 @@ _STEPS = {
 
 
 def _zeroes_padding(node: Any) -> bool:
-    return isinstance(node, fx.Node) and node.meta.get("fills") is True and node.args[2] == 0
+    return getattr(node, "meta", {}).get("fills") is True and node.args[2] == 0
 
 
 def _source(node: Any) -> Any:
@@ -121,7 +121,7 @@ class _Match:
             require([r for r in _readers(step) if kind(r) != "tanh_backward"] == [following])
             require([_origin(x)[0] for x in following.args].count(step) == 1)
         self.keep, self.stream = 1.0, None
-        self.padding = {n.meta["fills"]: n.args[1] for n in self.steps if "fills" in n.meta}
+        self.padding: Any = {n.meta["fills"]: n.args[1] for n in self.steps if "fills" in n.meta}
         readers = _readers(softmax)
         slopes = [node for node in readers if kind(node) == "_softmax_backward_data"]
         readers = [node for node in readers if node not in slopes]

@@ -7,7 +7,7 @@ import os
 import site
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -54,6 +54,15 @@ def _with_nested(code: CodeType) -> Iterator[CodeType]:
 def names_in(code: CodeType) -> tuple[str, ...]:
     """The names of all globals, attributes and imports."""
     return tuple(dict.fromkeys(name for part in _with_nested(code) for name in part.co_names))
+
+
+def tests_exact_type(code: CodeType) -> bool:
+    """Whether it may ask `type(x) is int`, which no stand-in for a number can answer rightly."""
+
+    def has_both(names: Sequence[str]) -> bool:
+        return "type" in names and ("int" in names or "float" in names)
+
+    return has_both(names_in(code)) and has_both(mentions(code).variables)
 
 
 class Mentions(NamedTuple):

@@ -124,8 +124,8 @@ class Call:
         if number >= self.given:
             return spec_of(self.tensor(number))
         shape, dtype, _ = self.arguments.specs[number]
-        shape = self.sizes.inputs.get(number, shape) if self.sizes else shape
-        return Spec(tuple(shape), self.retyped.get(number, dtype))
+        padded = self.sizes.inputs.get(number) if self.sizes else None
+        return Spec(padded or tuple(shape), self.retyped.get(number, dtype))
 
     def form(self, number: int) -> Form:
         """How an argument looks to the model. It has strides only if the key has them."""

@@ -1,6 +1,7 @@
 """The one way from a call to its trace."""
 
 import dataclasses
+import types
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch_bridge.capture.values import concrete
 from torch_bridge.errors import BridgeError, Untraceable
 from torch_bridge.ir.sizes import Sizes
 from torch_bridge.ops.axes import resized
+from torch_bridge.signature.code import tests_exact_type
 from torch_bridge.stages.call import Call, Method, resolve
 from torch_bridge.stages.layout.inputs import note_layouts
 from torch_bridge.stages.layout.settling import settle
@@ -62,7 +64,6 @@ def trace(
             found.sizes = Sizes([["==", *entry] for entry in point.items()], frozenset(point))
     for name, reason in exact.items():
         log.info("the program is exact in %s: %s", name, reason)
-        __import__("os").environ.get("WHY") and open("/tmp/why.txt", "a").write(f"{__import__('os').environ.get('PYTEST_CURRENT_TEST','').split('::')[-1]} {reason[:260]!r}\n")  # DEBUG
     call.follow(found)
     settle(call, found)
     if signals.have_run():  # A handler may have changed the model since the key was made.
@@ -139,7 +140,9 @@ class Capture:
         return found
 
 
-def _padded(capture: Capture, edit: Any) -> tuple[Trace | None, dict[str, str]]:
+def _padded(
+    capture: Capture, edit: Any, generic: bool = True
+) -> tuple[Trace | None, dict[str, str]]:
     """A trace for all the calls of a bucket if there is one, and why it is exact in some symbols.
 
     Whatever goes wrong here, the exact trace either works or fails as the model would.
@@ -148,16 +151,24 @@ def _padded(capture: Capture, edit: Any) -> tuple[Trace | None, dict[str, str]]:
     from torch_bridge.passes.padding.trace import pad_trace
 
     call, varying = capture.call, capture.call.varying
-    symbols = Symbols(pads=True, items=call.misses > 0 and capture.has_values)
+    functions = (x for x in call.scan.surroundings.reached if type(x) is types.FunctionType)
+    if asking := next((x for x in functions if tests_exact_type(x.__code__)), None):
+        reason = f"{asking.__qualname__} may compare type() with int or float. Use isinstance"
+        return None, dict.fromkeys(varying.point, reason)
+    is_sure = call.core.options.strict or not capture.has_values  # No guard may fail.
+    symbols = Symbols(True, call.misses > 0 and capture.has_values, generic)
     for name, value in varying.point.items():
         symbols.add(name, value, 1 if name in varying.tops else None)
-    is_sure = call.core.options.strict or not capture.has_values  # No guard may fail.
     try:
         found = edit(dataclasses.replace(capture, symbols=symbols))
         if found.backward is not None and found.backward.error is not None:
             raise found.backward.error
+        if not symbols.are_valid():
+            return _padded(capture, edit, generic=False)
         found, exact = pad_trace(found, symbols, varying.tops, None if is_sure else call.misses)
     except Exception as error:
+        if not symbols.is_true:
+            return _padded(capture, edit, generic=False)
         cause = error.__cause__ if isinstance(error, ModelError) else error
         log.debug("the trace with symbols failed", exc_info=True)
         return None, dict.fromkeys(symbols.point, f"a trace with symbols raised {cause!r}")

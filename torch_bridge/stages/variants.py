@@ -13,9 +13,9 @@ from torch_bridge.errors import Untraceable
 from torch_bridge.ir.expressions import holds, show
 from torch_bridge.ir.graph import expect
 from torch_bridge.stages.call import Call
+from torch_bridge.stages.history import History
 from torch_bridge.stages.key import Key, difference
 from torch_bridge.stages.overlap import OverlapCheck
-from torch_bridge.stages.varying.history import History
 from torch_bridge.stages.varying.symbols import Varying
 from torch_bridge.state.watch import Geometry
 from torch_bridge.xla.heap import trimmed_afterwards

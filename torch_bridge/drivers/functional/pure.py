@@ -70,9 +70,9 @@ def _require_known_sizes(found: Trace) -> None:
     numbers = any(type(leaf) is tuple and leaf[0] == NUMBER for _, leaf in leaves(found.template))
     if found.guesses or numbers or not used.isdisjoint(found.sizes.found):
         raise Untraceable(
-            f"the code at {found.sizes.found_at} makes a tensor whose size depends on values, which "
-            "are not known while JAX traces. A pure function cannot return such a size or branch on "
-            "it. Use a form that does not read it, like torch.where or torch.cond"
+            f"the code at {found.sizes.found_at} makes a size from values, which are not known "
+            "while JAX traces. A pure function cannot return such a size or branch on it. Use a "
+            "form that does not read it, like torch.where or torch.cond"
         )
 
 
@@ -143,7 +143,9 @@ class _PureVariant(Variant):
         except Untraceable:
             if call.varying.point or call.core.options.buckets is False:
                 raise
-            call.misses = 1  # A size that depends on values may do with room for the most it can be.
+            call.misses = (
+                1  # A size that depends on values may do with room for the most it can be.
+            )
             found = trace(call, forms, has_values=False)
         _require_known_sizes(found)
         return found

@@ -20,6 +20,8 @@ class _Layer(StaticLayer):
 
     def __init__(self, pair: Any, length: Any, count: int, capacity: int, sliding: bool) -> None:
         self._count = count
+        self.keys: Any
+        self.values: Any
         self.keys, self.values = pair or (None, None)
         self.is_initialized, self.is_sliding = bool(pair), sliding
         self.cumulative_length, self.max_cache_len = length, capacity

@@ -8,7 +8,6 @@ import torch
 from torch_bridge.drivers.calling.calls import Padding
 from torch_bridge.ir.sizes import bucket
 
-
 SHORTEST_PROMPT = 32
 SMALLEST_CACHE = 128
 _SHORT_DECODER_PROMPT = 8  # A start token and a few task tokens: the same from call to call.

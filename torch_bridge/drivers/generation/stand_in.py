@@ -45,7 +45,7 @@ class Run:
         assert self.lowered is not None
         self.lowered.append(variant.plain(call).lower().staged)
         trace, outputs = variant.trace, outputs_of(variant.trace.graph)
-        specs = [(r.position, *outputs[r.position].meta["spec"]) for r in trace.results]
+        specs: Any = [(r.position, *outputs[r.position].meta["spec"]) for r in trace.results]
         zeros = [
             torch.zeros((), dtype=dtype).expand(call.true_shape(position) or shape)
             for position, shape, dtype in specs

@@ -78,7 +78,10 @@ def _accumulating(
         made = as_mean(_loss_node(found))
     else:
         norms = filter(None, [loss.batch_norm()])
-        notes[:] = (f"the batch norm at {x.meta['where']} takes its statistics from each part" for x in norms)
+        notes[:] = (
+            f"the batch norm at {x.meta['where']} takes its statistics from each part"
+            for x in norms
+        )
     assert found.backward is not None
     totals[:], found.backward.more = made.totals, [made.loss, *(t.node for t in made.totals)]
     return found

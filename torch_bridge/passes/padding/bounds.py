@@ -68,8 +68,20 @@ class Bounds:
             return value
         term = self.symbols.term(value)
         if term not in self._terms:
-            self._terms[term] = plain(term.xreplace(self._fixed))
+            self._terms[term] = self._simplest(plain(term.xreplace(self._fixed)))
         return self._terms[term]
+
+    def _simplest(self, size: Size) -> Size:
+        """Counts that are known to add up to a size, say, are that size."""
+        for guard in self.guards if is_symbolic(size) and size.is_integer else ():
+            if isinstance(guard, sympy.Eq) and guard.free_symbols <= size.free_symbols:
+                zero = sympy.expand(guard.lhs - guard.rhs)
+                parts, own = zero.as_coefficients_dict(), size.as_coefficients_dict()
+                forms = (size - own[x] / factor * zero for x, factor in parts.items() if x != 1)
+                best = min((size, *map(sympy.expand, forms)), key=sympy.count_ops)
+                if best != size and best.is_integer:
+                    return self._simplest(plain(best))
+        return size
 
     def names(self, sizes: Iterable[Size]) -> set[str]:
         """Those of the symbols in some sizes."""

@@ -1,9 +1,10 @@
-"""What a masking rule builds the padded graph with. PyTorch's operators are recorded as they run."""
+"""What a masking rule builds the padded graph with. The operators that it runs are recorded."""
 
 import contextlib
+import functools
 import math
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import sympy
@@ -15,10 +16,10 @@ from torch_bridge.capture.inputs import Inputs
 from torch_bridge.capture.recorder import Recorder
 from torch_bridge.capture.values import Evaluator
 from torch_bridge.compat import torch_private
-from torch_bridge.ir.expressions import OPERATIONS, evaluate
 from torch_bridge.ir.graph import Spec
 from torch_bridge.ir.schemas import schema_of
 from torch_bridge.ops.padding import picked
+from torch_bridge.passes.padding.arithmetic import in_graph
 from torch_bridge.passes.padding.bounds import Bounds, Size, Unmaskable, is_symbolic
 from torch_bridge.passes.padding.values import Axis, Padded
 from torch_bridge.signature.surroundings import Surroundings
@@ -26,40 +27,6 @@ from torch_bridge.state.convert import CPU
 
 aten = torch.ops.aten
 _ORIGIN = ("where", "scope", "repeats", "after", "offloads")
-
-
-def _as_tensor(number: Any) -> Tensor:
-    wide = torch.float64 if isinstance(number, float) else None
-    return number if isinstance(number, Tensor) else torch.full((), number, dtype=wide)
-
-
-def _like_python(name: str, function: Any) -> Any:
-    def apply(*operands: Any) -> Any:
-        if not any(isinstance(x, Tensor) for x in operands):
-            return OPERATIONS[name](*operands)
-        inexact = (x.is_floating_point() if isinstance(x, Tensor) else type(x) is float for x in operands)  # fmt: skip
-        if any(inexact) or name in ("/", "float", "sqrt", "log2"):
-            operands = tuple(x.double() if isinstance(x, Tensor) else x for x in operands)
-        return function(*operands)
-
-    return apply
-
-
-def _folded(function: Any) -> Any:
-    return lambda *parts: (
-        function(_as_tensor(parts[0]), _folded(function)(*parts[1:]))
-        if parts[1:]
-        else _as_tensor(parts[0])
-    )
-
-
-_IN_TORCH = OPERATIONS | {
-    **{name: lambda x, name=name: getattr(x, name)().long() for name in ["ceil", "floor", "round", "trunc"]},
-    "and": _folded(operator.and_), "or": _folded(operator.or_), "not": operator.invert,
-    "max": _folded(torch.maximum), "min": _folded(torch.minimum),
-    "float": lambda x: x, "sqrt": torch.sqrt, "log2": torch.log2,
-}  # fmt: skip
-_IN_TORCH = {name: _like_python(name, function) for name, function in _IN_TORCH.items()}
 
 
 class Builder:
@@ -165,9 +132,9 @@ class Builder:
             value = self.recorder.bind(blank, self.recorder.placeholder(source, blank))
             self.symbols[name] = value if value.is_floating_point() else value.long()
 
-    def computed(self, size: Size, symbols: Mapping[str, Tensor]) -> Any:
+    def computed(self, size: Size) -> Any:
         """`value`, at the graph's insertion point."""
-        return evaluate(self.bounds.symbols.convert(size), symbols, _IN_TORCH)
+        return in_graph(self.bounds.symbols.convert(size), self.symbols)
 
     def value(self, size: Size) -> Any:
         """A number as it is, or a symbolic one as a 0-d tensor of 64 bits."""
@@ -175,7 +142,7 @@ class Builder:
             return size
         if size not in self._known:
             with self._once([size]):
-                self._known[size] = self.computed(size, self.symbols)
+                self._known[size] = self.computed(size)
         return self._known[size]
 
     def size(self, size: Size) -> Any:
@@ -183,7 +150,9 @@ class Builder:
         value = self.value(size)
         return value.round().long() if is_symbolic(size) and value.is_floating_point() else value
 
-    def require_same(self, ours: Sequence[Axis], theirs: Sequence[Axis], or_one: bool = False) -> None:
+    def require_same(
+        self, ours: Sequence[Axis], theirs: Sequence[Axis], or_one: bool = False
+    ) -> None:
         """Guard that the last axes of two tensors match, where no shape function of torch does."""
         for one, other in zip(ours[::-1], theirs[::-1]):
             if one != other and not (or_one and (1,) in (one, other)):
@@ -208,7 +177,7 @@ class Builder:
         """Where a tensor has padding along some axes, or any. It broadcasts to the tensor."""
         dims = range(x.ndim) if dims is None else dims
         masks = [self.along(self.padding(x.axes[d]), d, x.ndim) for d in dims if x.varies(d)]
-        return _folded(operator.or_)(*masks) if masks else None
+        return functools.reduce(operator.or_, masks) if masks else None
 
     @staticmethod
     def along(vector: Tensor, dim: int, rank: int) -> Tensor:

@@ -95,7 +95,9 @@ class _Padder:
             raise Untraceable("a size in the backward pass depends on values")
         self._add_guards()
         self.builder.end()
-        checks = [x for x in itertools.takewhile(lambda x: x is not boundary, graph.nodes) if has_condition(x)]  # fmt: skip
+        checks = filter(
+            has_condition, itertools.takewhile(lambda x: x is not boundary, graph.nodes)
+        )
         if backward:
             totals = {position: self._in_order(x) for position, x in backward.totals.items()}
             backward = dataclasses.replace(
@@ -122,7 +124,9 @@ class _Padder:
             if node in totals:  # The caller may give it, in the form of an output's gradient.
                 total = p.in_order(values[node])
                 values[node] = Padded(total.tensor.clone(), total.axes)
-                marks = {mark: node.meta[mark] for mark in ("leaf", "hooked") if mark in node.meta}
+                marks: Any = {
+                    mark: node.meta[mark] for mark in ("leaf", "hooked") if mark in node.meta
+                }
                 self._in_order(node).meta.update(marks)
 
     def _input(self, node: fx.Node) -> Padded:
@@ -183,4 +187,4 @@ class _Padder:
                 continue
             node, self._recorder.here = self._defined[max(computed, key=order.index)]
             with self._recorder.graph.inserting_before(node.next):
-                self._guard(assume, p.computed(guard, p.symbols))
+                self._guard(assume, p.computed(guard))

@@ -133,7 +133,7 @@ class Walk:
         # Sizes can be equal without showing it. They are then equal in the captured call too.
         shapes = [*(x.shape for x in operands), *(spec.shape for spec in _specs(p.out))]
         hints = {size: self.bounds.hint(size) for shape in shapes for size in shape}
-        for x, axis, size in sorted(factored, key=lambda entry: entry[0].tensor.numel()):
+        for _, axis, size in sorted(factored, key=lambda entry: entry[0].tensor.numel()):
             twins = (n for n, hint in hints.items() if hint == hints[size] and n != size)
             if size not in ordered and not any(self.bounds.may_be_equal(size, n) for n in twins):
                 p.layouts[size] = axis

@@ -41,7 +41,7 @@ def _positional(function: Any) -> list[str]:
 
 
 def named_tensors(model: torch.nn.Module, method: Any, arguments: Arguments) -> dict[int, Name]:
-    """By number. In a dict, a tensor has its key. A loss function's may go by forward's names too."""
+    """By number. In a dict, a tensor has its key. A loss function's first has forward's too."""
     is_method = isinstance(method, str)
     own = _positional(getattr(model, method)) if is_method else _positional(method)[1:]
     others = [] if is_method else _positional(model.forward)

@@ -99,7 +99,7 @@ masks("fill", "full", "full_like", "prims::fill", "prims::full", "prims::full_li
 @masks("rand", "randn", "randint", "normal", along=())
 def _draw(p: Builder, *args: Any, **kwargs: Any) -> Tensor:
     schema = schema_of(p.node.target)
-    named = schema.bind(args, kwargs) | {"size": list(p.shape)}
+    named: Any = schema.bind(args, kwargs) | {"size": list(p.shape)}
     if isinstance(named.get("std"), Padded):
         named["std"] = p.filled(named["std"], 1)
     positional, keywords = schema.arrange(named)
@@ -127,12 +127,10 @@ def _randperm(p: Builder, size: Size, **options: Any) -> Tensor:
 
 @masks("arange.start", "arange.start_step")
 def _arange(p: Builder, start: Any, end: Any, step: Any = 1, **options: Any) -> Tensor:
-    (length,), hints = p.shape, map(p.bounds.hint, (start, step))
-    inexact = any(isinstance(x, float) for x in hints)
-    if inexact and not p.out.dtype.is_floating_point:
-        if any(isinstance(p.bounds.hint(x), float) and (is_symbolic(x) or x % 1) for x in (start, step)):
-            raise Unmaskable
-    terms = torch.arange(length, dtype=torch.float64 if inexact else torch.int64)
+    inexact = [x for x in (start, step) if isinstance(p.bounds.hint(x), float)]
+    if not p.out.dtype.is_floating_point and any(is_symbolic(x) or x % 1 for x in inexact):
+        raise Unmaskable
+    terms = torch.arange(p.shape[0], dtype=torch.float64 if inexact else torch.int64)
     terms = terms if step == 1 else terms * p.value(step)
     return terms if start == 0 else terms + p.value(start)
 

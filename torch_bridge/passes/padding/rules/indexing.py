@@ -1,4 +1,4 @@
-"""Reads and writes at indices. An index is checked against the true size; padding writes nothing."""
+"""Reads and writes at indices, which are checked against true sizes. Padding writes nothing."""
 
 import itertools
 from collections.abc import Sequence
@@ -80,8 +80,8 @@ def _require_inside(p: Builder, index: Padded, x: Padded, but: int | None = None
 
 
 def _covering(p: Builder, x: Tensor, index: Tensor, dim: int) -> Tensor:
-    rooms = [n if at == dim % x.ndim else max(n, m) for at, (n, m) in enumerate(zip(x.shape, index.shape))]  # fmt: skip
-    return p.fit(x, rooms)
+    rooms = list(map(max, x.shape, index.shape))
+    return p.fit(x, resized(rooms, dim % x.ndim, x.shape[dim]))
 
 
 @masks("gather.default", along=_with_corners)
@@ -146,7 +146,8 @@ def _put_slices(p: Builder, x: Padded, dim: int, index: Padded, source: Any, alp
 
 def _subscripted(named: dict[str, Any]) -> list[Size]:
     """The axes that a subscript reads, and that of the entries which a mask selects."""
-    x, dim, found = named["self"], 0, []
+    x, dim = named["self"], 0
+    found: list[Size] = []
     for index in named["indices"]:
         width = index.ndim if is_mask(index) else 1
         found += x.shape[dim : dim + width] if index is not None else ()

@@ -51,8 +51,9 @@ def _attention(p: Builder, operator: Any, *args: Any, **options: Any) -> Any:
         raise Unmaskable(*(x.shape[-3] for x in (query, key, value)))
     p.require_same(query.axes[-1:], key.axes[-1:])
     p.require_same(key.axes[-2:-1], value.axes[-2:-1])
+    front = -3 if options["enable_gqa"] else -2
     for x in (key, value):
-        p.require_same(*(y.axes[: -3 if options["enable_gqa"] else -2] for y in (query, x)), True)
+        p.require_same(query.axes[:front], x.axes[:front], or_one=True)
     if mask is not None:
         p.require_same(mask.axes, (*query.axes[:-1], key.axes[-2]), or_one=True)
         mask = mask.tensor if mask.dtype == torch.bool else p.filled(mask, 0)

@@ -44,7 +44,9 @@ def reshaped(p: Builder, x: Padded, shape: Sequence[Size]) -> Padded:
     shape = tuple(shape)
     if 0 in shape or 0 in x.shape:
         return Padded(x.tensor.new_zeros(list(map(p.room, shape))), tuple((n,) for n in shape))
-    old, new, front, back = list(x.axes), list(shape), [], []
+    old, new = list(x.axes), list(shape)
+    front: list[Axis] = []
+    back: list[Axis] = []
     for end, kept in ((0, front), (-1, back)):
         while old and new and size_of(old[end]) == new[end]:
             kept.append(old.pop(end))
@@ -120,7 +122,8 @@ def _unfold(p: Builder, x: Padded, dim: int, size: int, step: int) -> Tensor:
 
 @masks("unfold_backward")
 def _unfold_backward(p: Builder, grad: Padded, sizes: Any, dim: int, size: int, step: int) -> Any:
-    frames = p.fit_axis(p.filled(grad, 0, [dim % len(sizes)]), dim % len(sizes), (p.shape[dim] - size) // step + 1)  # fmt: skip
+    dim %= len(sizes)
+    frames = p.fit_axis(p.filled(grad, 0, [dim]), dim, (p.shape[dim] - size) // step + 1)
     return p.same(frames, list(p.shape), dim, size, step)
 
 

@@ -1,4 +1,4 @@
-"""Convolutions, pooling and resizing. Past its true end, an axis looks like the operator's margin."""
+"""Convolutions and pooling. Past its true end, an axis looks like the operator's own margin."""
 
 import functools
 from collections.abc import Sequence
@@ -141,7 +141,8 @@ def _adaptive_windows(p: Builder, x: Padded, dim: int, count: Size) -> tuple[Ten
     """For each window a row that is true outside it, and its length as a column."""
     if is_symbolic(count):
         raise Unmaskable(count)
-    size, at, places = p.size(x.shape[dim]), torch.arange(count)[:, None], torch.arange(x.tensor.shape[dim])  # fmt: skip
+    size, places = p.size(x.shape[dim]), torch.arange(x.tensor.shape[dim])
+    at = torch.arange(count)[:, None]
     starts, ends = at * size // count, ((at + 1) * size + count - 1) // count
     return (places < starts) | (places >= ends), ends - starts
 
@@ -183,15 +184,16 @@ def _adaptive_max_pool(rank: int, p: Builder, x: Padded, counts: Any) -> Any:
     return y, index
 
 
+_POOLS: dict[str, Any] = {
+    "max_pool{}d_with_indices": _max_pool,
+    "max_pool{}d_with_indices_backward": _max_pool_backward,
+    "adaptive_max_pool{}d": _adaptive_max_pool,
+    "adaptive_max_pool{}d_backward": _max_pool_backward,
+    "avg_pool{}d": _avg_pool,
+    "avg_pool{}d_backward": _avg_pool_backward,
+    "_adaptive_avg_pool{}d": _adaptive_avg_pool,
+    "_adaptive_avg_pool{}d_backward": _adaptive_avg_pool_backward,
+}
 for _rank in (2, 3):
-    for _name, _rule in {
-        "max_pool{}d_with_indices": _max_pool,
-        "max_pool{}d_with_indices_backward": _max_pool_backward,
-        "adaptive_max_pool{}d": _adaptive_max_pool,
-        "adaptive_max_pool{}d_backward": _max_pool_backward,
-        "avg_pool{}d": _avg_pool,
-        "avg_pool{}d_backward": _avg_pool_backward,
-        "_adaptive_avg_pool{}d": _adaptive_avg_pool,
-        "_adaptive_avg_pool{}d_backward": _adaptive_avg_pool_backward,
-    }.items():
+    for _name, _rule in _POOLS.items():
         masks(_name.format(_rank), along=range(-_rank, 0))(functools.partial(_rule, _rank))
