@@ -107,14 +107,10 @@ def test_slice(op, mode):
 
 @pytest.mark.sweep
 @pytest.mark.parametrize(("op", "mode"), [case for mode in _MODES for case in _cases(mode)])
-def test_sweep(op, mode, tally, caplog):
-    caplog.set_level("INFO", "torch_bridge")
+def test_sweep(op, mode, tally):
     with warnings.catch_warnings(action="ignore"):
         if padded := _judge(op, mode, SEED):
             tally[mode][name_of(op)] = any(padded)
-            open("/tmp/tally.txt", "a").write(
-                f"{name_of(op)}-{mode} {padded} {[m[22:200] for m in caplog.messages if 'exact' in m][:2]}\n"
-            )
 
 
 @pytest.mark.sweep
