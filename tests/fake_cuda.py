@@ -13,7 +13,7 @@ from torch_bridge.compat import torch_private
 from torch_bridge.state import convert
 
 CARD = torch.device("cuda", 0)
-_CONVERTERS = ("stages.delivery", "drivers.calling.autograd", "drivers.training.variant")
+_CONVERTERS = ("stages.delivery", "drivers.calling.autograd")
 
 
 @contextlib.contextmanager

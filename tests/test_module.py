@@ -136,7 +136,7 @@ def test_recompiling_is_logged_with_its_cause(caplog):
         module.gain = 2
         fast(torch.ones(3))
     assert "float32[2] to float32[3]" in caplog.messages[0]
-    assert "'gain'" in caplog.messages[1] and "from 1 to 2" in caplog.messages[1]
+    assert "'gain'" in caplog.messages[1] and "from 1 to any number" in caplog.messages[1]
 
 
 def test_device_option():

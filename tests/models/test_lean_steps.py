@@ -67,6 +67,22 @@ def test_all_of_it_on_a_square_mesh(name):
 
 
 @slow
+def test_all_of_it_with_lengths_that_vary():
+    model, batches = MODELS["dense"]().train(), [padded(4, n) for n in (10, 7, 16)]
+    model.activation_checkpointing_enable()
+    reference = copy.deepcopy(model)
+    placed = {"mesh": square_mesh(), "sharding": "auto"}
+    fast = JittableModule(model, **placed, buckets={"input_ids": {1: "n"}}, strict=True)
+    step = fast.train_step(next_token_loss, optax.sgd(0.02))
+    with small_chunks(6), graphs() as seen:
+        losses = torch.stack([step(*batch) for batch in batches])
+    theirs = torch.optim.SGD(reference.parameters(), 0.02)
+    same(losses, eager_losses(reference, next_token_loss, theirs, batches))
+    same_state(fast, reference)
+    assert fast.stats.traces == 1 and len(rounds(seen["scan"])) == 3
+
+
+@slow
 def test_adapters_on_a_model_that_was_loaded_to_its_shards(tmp_path):
     base, batches = causal(**EVEN), [padded() for _ in range(2)]
     base.save_pretrained(tmp_path)

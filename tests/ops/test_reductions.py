@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from rule_cases import INF, NAN, cases, floats, matches
+from rule_cases import INF, NAN, both_raise, cases, floats, matches
 
 t = torch.tensor
 ROWS = t([[1.0, NAN, 3.0, -NAN], [2.0, 2.0, -INF, 2.0], [0.0, -0.0, INF, 1.0], [-INF] * 4])
@@ -47,3 +47,8 @@ def test_large_extremes_keep_nan():
 def test_variance_of_a_large_mean():
     x = 1e6 + floats(3, 50, dtype=torch.float64)
     matches(lambda x: (x.var(1), x.std(correction=0), torch.var_mean(x, 0)), x)
+
+
+@pytest.mark.parametrize("reduce", [torch.max, torch.min])
+def test_no_extreme_of_nothing(reduce):
+    both_raise(reduce, torch.ones(0, 2))

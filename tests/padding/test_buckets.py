@@ -36,8 +36,8 @@ def test_text_of_any_length_needs_few_programs():
     for length in range(3, 65, 3):
         batch = prompts(length, 2, length, side="right")
         same(fast(**batch), model(**batch), atol=1e-4)
-    same(fast(batch["input_ids"]), model(batch["input_ids"]), atol=1e-4)
     assert fast.stats.compiles == 3
+    same(fast(batch["input_ids"]), model(batch["input_ids"]), atol=1e-4)
 
 
 @torch.no_grad()

@@ -134,7 +134,8 @@ def test_counters_and_lists_advance_once_for_each_call():
 
 
 def test_a_float_that_always_changes_stops_compiling():
-    fast, x = JittableModule(Lambda(lambda self, x, t: x / t), max_variants=3), torch.randn(3)
+    module, x = Lambda(lambda self, x, t: x / t), torch.randn(3)
+    fast = JittableModule(module, max_variants=3, buckets=False)
     with pytest.warns(BridgeWarning, match="argument 1 changed from 3.5 to 4.5.*0-d tensor"):
         for step in range(1, 20):
             same(fast(x, step + 0.5), x / (step + 0.5))

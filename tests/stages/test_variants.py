@@ -1,5 +1,7 @@
 """What counts against max_variants when keys are evicted."""
 
+import math
+
 import pytest
 import torch
 from helpers import Lambda, agree, pair
@@ -32,7 +34,8 @@ def test_nor_are_the_branches_of_an_evicted_shape(one_key):
 
 
 def test_eviction_does_not_let_a_changing_number_compile_for_ever(one_key):
-    fast, reference = pair(Lambda(lambda self, x, scale: x * scale), max_variants=2, strict=True)
+    module = Lambda(lambda self, x, scale: x * scale)
+    fast, reference = pair(module, max_variants=2, strict=True, buckets=False)
     x = torch.randn(2)
     for scale in (2.0, 3.0):
         agree(fast, reference, x, scale)
@@ -40,6 +43,15 @@ def test_eviction_does_not_let_a_changing_number_compile_for_ever(one_key):
         with pytest.raises(BridgeError, match="max_variants=2"):
             fast(x, scale)
     agree(fast, reference, x, 2.0)
+
+
+def test_nor_a_number_that_python_needs(monkeypatch):
+    monkeypatch.setattr(variants, "MOST_KEYS", 2)  # One for the symbol, and one for its value.
+    fast, reference = pair(Lambda(lambda self, x, t: x * math.sqrt(t)), max_variants=3)
+    with pytest.warns(BridgeWarning, match="max_variants=3"):
+        for step in range(2, 20):
+            agree(fast, reference, torch.ones(2), step + 0.5)
+    assert fast.stats.compiles <= 4
 
 
 def test_nor_a_changing_value(one_key):

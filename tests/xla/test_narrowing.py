@@ -100,12 +100,13 @@ def test_an_index_beyond_32_bits_raises_with_its_value():
         both_raise(lambda x: x[torch.arange(2) + 2**32], torch.ones(4))
 
 
-def test_guards_tell_large_integers_apart():
+@pytest.mark.parametrize(("buckets", "traces"), [(False, 3), (None, 2)])
+def test_guards_and_symbols_tell_large_integers_apart(buckets, traces):
     with running_as("tpu"):
-        fast = wrapped(lambda x: x + x.item() % 7)
+        fast = wrapped(lambda x: x + x.item() % 7, buckets=buckets)
     for number in (2**40 + 1, 2**40 + 2, 1, 2**40 + 1):
         same(fast(torch.tensor(number)), torch.tensor(number + number % 7))
-    assert fast.stats.traces == 3
+    assert fast.stats.traces == traces
 
 
 @pytest.mark.parametrize("value", [np.int8(-3), np.uint64(2**64 - 1), np.float32(0.25), -(2**63)])

@@ -11,6 +11,8 @@ from torch_bridge.ops.registry import revision
 from torch_bridge.signature.template import NUMBER, TENSOR, leaves
 from torch_bridge.stages.scan import State
 
+_ANY_NUMBER = "any number"
+
 
 class Key(NamedTuple):
     """Calls with one key differ only in the values of their tensors."""
@@ -34,9 +36,13 @@ def _argument_leaves(key: Key) -> dict[str, str]:
                 text = f"{str(dtype).removeprefix('torch.')}[{', '.join(map(str, shape))}]"
                 text += " that requires grad" * requires_grad
             else:
-                text = "any number" if type(leaf) is tuple and leaf[0] == NUMBER else repr(leaf)
+                text = _ANY_NUMBER if type(leaf) is tuple and leaf[0] == NUMBER else repr(leaf)
             found[f"argument {name}{path}"] = text
     return found
+
+
+def _shown(token: Any) -> str:
+    return _ANY_NUMBER if token is int or token is float else repr(token)
 
 
 def difference(before: Key, after: Key) -> str:
@@ -49,9 +55,8 @@ def difference(before: Key, after: Key) -> str:
     ]
     for (label, was), (new_label, now) in zip(before.state.tokens, after.state.tokens):
         if (label, was) != (new_label, now):
-            detail = (
-                f" from {was!r} to {now!r}" if label == new_label and type(now) is not tuple else ""
-            )
+            is_simple = label == new_label and type(now) is not tuple
+            detail = f" from {_shown(was)} to {_shown(now)}" if is_simple else ""
             changes.append(f"{new_label!r} in or around the model changed{detail}")
             break
     changes += [
