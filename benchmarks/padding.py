@@ -25,7 +25,7 @@ def _call(name: str, padded: bool, built: Any) -> Callable[[], Any]:
     model, x = built
     sizes = {"batch": [len(x)], "length": [x.shape[1]]}
     buckets = {"x": {0: "batch", 1: "length"}} | sizes
-    fast = tb.JittableModule(model, buckets=padded and buckets, strict=True)
+    fast = tb.JittableModule(copy.deepcopy(model), buckets=padded and buckets, strict=True)
     return torch.no_grad()(functools.partial(fast, x))
 
 
