@@ -185,6 +185,7 @@ def test_batch_norm_with_a_plain_average():
         lambda x: (x > 0).unique_consecutive(return_counts=True),
         lambda x: (x.abs() * 3).long().flatten().bincount(),
         lambda x: x.repeat_interleave((x[:, 0].abs() * 2).long(), 0).cumsum(0),
+        lambda x: (x[: (x[:, 0] > 0).sum()].mean(0), x[x[:, 1].argmax(), 1:]),
         lambda x: x.index_put([x > 0], x[x > 0].cumsum(0)),
         lambda x: (
             x[: (x[:, 0] > 0).sum().item()].sum(0),
@@ -195,6 +196,21 @@ def test_batch_norm_with_a_plain_average():
 def test_sizes_that_depend_on_values_share_a_program(body):
     stats = follow(lambda self, x: body(x), [(x,) for x in torch.randn(8, 40, 2)])
     assert stats.compiles <= 3
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        (lambda x: F.interpolate(x[None], scale_factor=0.4), "greater than 0"),
+        (lambda x: x.slice_scatter(torch.ones(2, 3), 1, 0, 3), "size equal to the slice"),
+    ],
+)
+def test_a_size_that_only_a_kernel_refuses(body, message):
+    fast, reference = pair(Lambda(lambda self, x: body(x)))
+    for (x,) in rows(5, 6, 7):
+        agree(fast, reference, x)
+    with pytest.raises(RuntimeError, match=message):
+        fast(torch.randn(2, 2))
 
 
 def test_a_count_may_be_zero_or_outgrow_its_room():

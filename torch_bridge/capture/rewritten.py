@@ -1,4 +1,4 @@
-"""Functions of torch that would fix a symbolic size, written with others that do not."""
+"""Functions of torch that would fix a symbolic size or not check it, written in another way."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +9,8 @@ from torch import Tensor
 
 from torch_bridge.capture.counts import is_mask
 
+_INDICES = (torch.int64, torch.int32)
+
 
 def _width(entry: Any) -> int:
     """How many axes an entry of a subscript reads."""
@@ -17,8 +19,17 @@ def _width(entry: Any) -> int:
     return entry.ndim if isinstance(entry, Tensor) and is_mask(entry) else 1
 
 
+def _with_numbers(entry: Any) -> Any:
+    """An entry of a subscript, with the number for a tensor that torch would read as one."""
+    if type(entry) is slice:
+        return slice(*map(_with_numbers, (entry.start, entry.stop, entry.step)))
+    is_number = isinstance(entry, Tensor) and entry.dtype in _INDICES and not entry.ndim
+    return entry.item() if is_number else entry
+
+
 def _subscript(function: Any, x: Tensor, index: Any, *value: Any) -> Any:
     """torch too applies the integers of a subscript before all else."""
+    index = tuple(map(_with_numbers, index)) if type(index) is tuple else _with_numbers(index)
     entries = list(index) if type(index) is tuple else [index]
     is_plain = all(
         isinstance(e, Tensor | int | torch.SymInt | slice) or not _width(e) for e in entries
@@ -43,6 +54,22 @@ def _max_pool1d(
     return F.max_pool1d_with_indices(input, *options)[0]
 
 
+def _interpolate(function: Any, *args: Any, **kwargs: Any) -> Tensor:
+    """Its form for symbolic sizes leaves out the kernel's check."""
+    result = function(*args, **kwargs)
+    if not all(size > 0 for size in result.shape[2:]):
+        raise RuntimeError("Input and output sizes should be greater than 0")
+    return result
+
+
+def _scatter(function: Any, input: Tensor, src: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Their shape functions do not look at `src`."""
+    view = getattr(torch.ops.aten, function.__name__.removesuffix("_scatter"))
+    if view(input, *args, **kwargs).shape != src.shape:
+        raise RuntimeError("expected src to have a size equal to the slice of self")
+    return function(input, src, *args, **kwargs)
+
+
 def _masked_select(function: Any, input: Tensor, mask: Tensor, **options: Any) -> Tensor:
     if options or mask.dtype != torch.bool:
         return function(input, mask, **options)
@@ -55,6 +82,12 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     Tensor.__getitem__: _subscript,
     Tensor.__setitem__: _subscript,
     F.max_pool1d: _max_pool1d,
+    F.interpolate: _interpolate,
+    **{
+        getattr(owner, f"{view}_scatter"): _scatter
+        for owner in (torch, Tensor)
+        for view in ("slice", "select", "diagonal")
+    },
     torch.masked_select: _masked_select,
     Tensor.masked_select: _masked_select,
 }

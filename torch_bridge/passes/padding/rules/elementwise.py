@@ -1,6 +1,7 @@
 """Operators that take each entry by itself, and those that make tensors."""
 
 import functools
+import re
 from typing import Any
 
 import torch
@@ -31,6 +32,7 @@ _TAKE_ARRAYS = """
 """
 _COMPARISONS = ["eq", "ge", "gt", "le", "lt", "ne"]
 _DIVISIONS = ["div", "floor_divide", "fmod", "remainder"]
+_LOOPS = re.compile("polynomial|zeta|polygamma|igamma")  # Their largest entry sets their time.
 
 
 def _name(operator: Any) -> str:
@@ -49,7 +51,7 @@ def is_elementwise(operator: Any) -> bool:
 
 
 def elementwise(p: Builder, *args: Any, **kwargs: Any) -> Any:
-    """Padding passes through, except that it must not fail a check."""
+    """Padding passes through, except that it must not fail a check or prolong a loop."""
     name, out = _name(p.node.target), p.out if isinstance(p.out, Spec) else p.out[0]
     operands = [x for x in (*args, *kwargs.values()) if isinstance(x, Padded)]
     for x in operands:
@@ -62,6 +64,8 @@ def elementwise(p: Builder, *args: Any, **kwargs: Any) -> Any:
     is_whole = not (out.dtype.is_floating_point or out.dtype.is_complex)
     if name in _DIVISIONS and is_whole and isinstance(args[1], Padded):
         args = (args[0], p.filled(args[1], 1), *args[2:])
+    if _LOOPS.search(name):
+        args = tuple(p.filled(x, 1) if isinstance(x, Padded) else x for x in args)
     if name == "pow" and is_whole and is_symbolic(args[1]) and not p.decide(args[1] >= 0):
         raise Unmaskable
 
