@@ -16,6 +16,7 @@ from torch_bridge.capture import (
     padded_encoder,
     parallel,
     rewritten,
+    skipped_mask,
     whole,
 )
 from torch_bridge.capture.counts import MOST_LISTED
@@ -90,6 +91,9 @@ class Interceptor(TorchFunctionMode):
     def _dim(self, func: Any, args: Any, kwargs: Any) -> Any:
         padded_encoder.follow_nested_path(sys._getframe(2))
         return func(*args, **kwargs)
+
+    def _expand(self, func: Any, args: Any, kwargs: Any) -> Any:
+        return skipped_mask.as_in_eager(sys._getframe(2), func(*args, **kwargs))
 
     def _inner_gradient(self, func: Any, args: Any, kwargs: Any) -> Any:
         outputs, inputs = map(tensors_in, args[:2])
@@ -228,6 +232,7 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys([Tensor.numpy, Tensor.__array__], Interceptor._numpy),
     torch_private.open_range: Interceptor._open_range,
     Tensor.dim: Interceptor._dim,
+    Tensor.expand: Interceptor._expand,
     Tensor.data_ptr: Interceptor._address,
     torch.nn.functional.multi_head_attention_forward: Interceptor._multi_head_attention,
     torch.autograd.grad: Interceptor._inner_gradient,
