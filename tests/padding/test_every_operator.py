@@ -56,6 +56,8 @@ def _judge(op, mode, seed):
 
         less = rng.randint(min(2, size - 1), size - 1)
         for n, m in dict.fromkeys([(size, size), (less, less), (less, size), (size, less), (1, 1)]):
+            if name_of(op).endswith("pad.circular") and min(n, m) + min(sample.args[0]) < 1:
+                continue  # The whole axis is cut off, and eager returns uninitialised memory.
             module.fresh = functools.partial(_cut, whole, axes, {"n": n, "m": m})
             try:
                 want = evaluate(module, module.fresh())
