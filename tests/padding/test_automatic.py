@@ -33,6 +33,11 @@ def test_an_axis_is_padded_from_its_third_size():
     assert follow(lambda self, x: x.softmax(1), rows(*range(3, 17), 1)).compiles == 3
 
 
+def test_global_pooling_with_channels_last():
+    calls = [(torch.randn(n, n + 1, 4),) for n in (5, 6, 7, 8)]
+    assert follow(lambda self, x: F.adaptive_avg_pool1d(x.mT, 1), calls).compiles == 3
+
+
 def test_it_can_be_turned_off():
     assert follow(lambda self, x: x.softmax(1), rows(3, 4, 5, 6), buckets=False).compiles == 4
 

@@ -1,5 +1,6 @@
 """Functions of torch that would fix a symbolic size or not check it, written in another way."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -54,6 +55,14 @@ def _max_pool1d(
     return F.max_pool1d_with_indices(input, *options)[0]
 
 
+def _average_pool(rank: int, function: Any, input: Tensor, output_size: Any) -> Tensor:
+    """torch takes the mean too, but may then set the strides of the result."""
+    is_global = output_size in (1, (1,) * rank, [1] * rank) and input.ndim == rank + 2
+    if is_global and all(size > 0 for size in input.shape[1:]):
+        return input.mean(list(range(-rank, 0)), keepdim=True)
+    return function(input, output_size)
+
+
 def _interpolate(function: Any, *args: Any, **kwargs: Any) -> Tensor:
     """Its form for symbolic sizes leaves out the kernel's check."""
     result = function(*args, **kwargs)
@@ -82,6 +91,8 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     Tensor.__getitem__: _subscript,
     Tensor.__setitem__: _subscript,
     F.max_pool1d: _max_pool1d,
+    F.adaptive_avg_pool1d: functools.partial(_average_pool, 1),
+    F.adaptive_avg_pool2d: functools.partial(_average_pool, 2),
     F.interpolate: _interpolate,
     **{
         getattr(owner, f"{view}_scatter"): _scatter
