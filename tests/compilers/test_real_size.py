@@ -37,6 +37,17 @@ def test_a_call(name, target, device):
     assert 0 < scratch(LAYERS[name].lower(device), target) <= MOST_SCRATCH[name][target]
 
 
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=() if n == "llama_32k" else pytest.mark.sweep) for n in LAYERS]
+)
+def test_a_call_in_a_bucket(name, target, device):
+    layers = LAYERS[name]
+    buckets = {"batch": [layers.batch], "sequence": [layers.tokens]}
+    lowered = layers._replace(tokens=layers.tokens - 3).lower(device, buckets=buckets)
+    assert f"{layers.batch}x{layers.tokens}x" in lowered.as_text()
+    assert 0 < scratch(lowered, target) <= MOST_SCRATCH[name][target]
+
+
 @pytest.mark.parametrize("offload", [False, pytest.param(True, marks=pytest.mark.sweep)])
 def test_llama_3_8b_trains_on_eight_chips(offload, target, devices_of):
     with torch.device("meta"):
