@@ -61,8 +61,12 @@ class _Call(torch.nn.Module):
         leaves, spec = pytree.tree_flatten(call, is_leaf=lambda x: isinstance(x, torch.Size))
         tensors = [x for x in leaves if isinstance(x, torch.Tensor)]
 
-        def run(given):
-            merged = [next(given) if isinstance(x, torch.Tensor) else x for x in leaves]
+        self.numbers = [x for x in leaves if type(x) in (int, float)]
+
+        def run(given, numbers=None):
+            numbers = iter(self.numbers if numbers is None else numbers)
+            merged = [next(numbers) if type(x) in (int, float) else x for x in leaves]
+            merged = [next(given) if isinstance(x, torch.Tensor) else x for x in merged]
             args, kwargs = pytree.tree_unflatten(merged, spec)
             return function(*args, **kwargs)
 

@@ -122,6 +122,11 @@ def test_a_float_becomes_an_input(body):
     assert follow(body, [(torch.randn(2, 3), 0.3 + n / 7) for n in range(6)]).compiles == 2
 
 
+def test_an_int_and_a_float_in_one_place_do_not_share_a_program():
+    calls = [(torch.arange(3), number) for number in (1, 1.0, 2, 2.5, 3, 3.5)]
+    assert follow(lambda self, x, number: x * number, calls).compiles == 4
+
+
 def test_floats_that_no_symbol_stands_for():
     numbers = [0.5, 0.25, math.inf, math.nan, -0.0, 1e300]
     follow(lambda self, x, t: 1 / (x * t), [(torch.randn(3), t) for t in numbers])

@@ -90,6 +90,16 @@ def test_backward_gives_the_gradients_of_weights_and_arguments():
     assert fast.stats.traces == 1
 
 
+@pytest.mark.parametrize("scales", [(None,) * 3, (0.3, 0.7, 1.1)])
+def test_the_gradients_of_attention_whose_scale_varies(scales):
+    model = Lambda(lambda self, x, scale: F.scaled_dot_product_attention(x, x, x, scale=scale))
+    fast = tb.JittableModule(model, buckets={"x": {1: [8]}})
+    for width, scale in zip((5, 3, 8), scales):
+        x = torch.randn(4, width, requires_grad=True)
+        same(*(torch.autograd.grad(f(x=x, scale=scale).square().sum(), x) for f in (fast, model)))
+    assert fast.stats.traces <= 2
+
+
 @pytest.mark.slow
 def test_a_second_derivative_and_the_gradient_of_an_activation():
     fast, reference = pair(

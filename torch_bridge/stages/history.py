@@ -73,11 +73,12 @@ class History:
         named = call.core.buckets.declare(varying, call.arguments, kind.names)
         self._add_axes(varying, call, kind, named)
         for places, name, values, changed in (
-            (varying.numbers, "number {} of the arguments", numbers, kind.numbers),
+            (varying.numbers, "number {0} of the arguments ({2})", numbers, kind.numbers),
             (varying.attributes, "the attribute {1} ({0})", scan.numbers, kind.attributes),
         ):
             for at in sorted(at for at in changed if is_ordinary(values[at])):
-                places[at] = name.format(at, values is numbers or scan.state.tokens[at][0])
+                label = values is numbers or scan.state.tokens[at][0]
+                places[at] = name.format(at, label, type(values[at]).__name__)
                 varying.point[places[at]] = values[at]
         batches = {name for (_, axis), name in varying.axes.items() if not axis}
         return varying.without(batches) if call.fixes_batch else varying

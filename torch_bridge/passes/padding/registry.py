@@ -1,6 +1,6 @@
 """The table from operators to their masking rules."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -18,9 +18,17 @@ class Rule(NamedTuple):
     along: Any
 
 
+class Masked(NamedTuple):
+    """A call with the same gradients as the one that it stands for, once the padding's are zero."""
+
+    operator: Any
+    args: Any
+    kwargs: Mapping[str, Any] = {}
+    factor: Any = None  # If the first operand was multiplied by one, its gradient has to be too.
+
+
 RULES: dict[Any, Rule] = {}
-# For the operators that capture keeps whole: `(builder, *args, **kwargs)` gives an operator with
-# its args and kwargs, which has the same gradients once those of its padding are zero.
+# For the operators that capture keeps whole: `(builder, operator, *args, **kwargs)` gives `Masked`.
 WHOLE: dict[Any, Rule] = {}
 
 

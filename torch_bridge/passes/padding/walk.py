@@ -94,18 +94,20 @@ class Walk:
         p = self.builder
         if p.node.target is not pullback:
             args, kwargs = self._aligned(self._ordered(rule.along, args, kwargs), (args, kwargs))
-            target, args, kwargs = rule.rewrite(p, p.node.target, *args, **kwargs)
+            target, args, kwargs, _ = rule.rewrite(p, p.node.target, *args, **kwargs)
             return p.instead(target, *args, **kwargs)
         args = self._aligned(self._ordered(rule.along, args[1], args[2]), args)
         target, own, options, cotangents, wanted = args
         zeroed = [p.filled(cotangent, 0) for cotangent in cotangents]
-        target, masked, options = rule.rewrite(p, target, *own, **options)
+        target, masked, options, factor = rule.rewrite(p, target, *own, **options)
         before = [x.tensor.shape for x in _leaves(own) if isinstance(x, Padded)]
         after = [getattr(x, "tensor", x) for x in _leaves(masked)]
         after = [x.shape for x in after if isinstance(x, torch.Tensor)]
         if any(before[number] != after[number] for number in wanted):
             raise Unmaskable
-        return p.same(target, masked, options, zeroed, wanted)
+        gradients = p.same(target, masked, dict(options), zeroed, wanted)
+        pairs = zip(wanted, gradients, strict=True)
+        return [x if number or factor is None else x * factor for number, x in pairs]
 
     def _ordered(self, along: Any, args: Any, kwargs: Any) -> set[Size]:
         """The sizes of the axes that a rule wants in order."""

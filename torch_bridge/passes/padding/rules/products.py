@@ -10,7 +10,7 @@ from torch_bridge.ops.grouped import grouped_mm_transposed
 from torch_bridge.ops.recurrent import first_steps
 from torch_bridge.passes.padding.bounds import Unmaskable, is_symbolic, plain
 from torch_bridge.passes.padding.builder import Builder
-from torch_bridge.passes.padding.registry import WHOLE, masks
+from torch_bridge.passes.padding.registry import WHOLE, Masked, masks
 from torch_bridge.passes.padding.values import Padded
 
 aten = torch.ops.aten
@@ -41,12 +41,10 @@ def _zeroed(p: Builder, arguments: Any) -> Any:
 def _attention(p: Builder, operator: Any, *args: Any, **options: Any) -> Any:
     """Padding keys are hidden by the mask, in a form that the fused kernels read as a formula."""
     query, key, value, mask, dropout, causal = args
-    if is_symbolic(scale := options["scale"]):
-        query = Padded(query.tensor * p.value(scale), query.axes)
-        options = options | {"scale": 1.0}
-    if options["scale"] is None and query.varies(-1):
-        query = Padded(query.tensor * p.size(query.shape[-1]).double().rsqrt(), query.axes)
-        options = options | {"scale": 1.0}
+    scale, factor = options["scale"], None
+    if is_symbolic(scale) or (scale is None and query.varies(-1)):
+        factor = p.size(query.shape[-1]).double().rsqrt() if scale is None else p.value(scale)
+        query, options = Padded(query.tensor * factor, query.axes), options | {"scale": 1.0}
     if options["enable_gqa"] and any(x.varies(-3) for x in (query, key, value)):
         raise Unmaskable(*(x.shape[-3] for x in (query, key, value)))
     p.require_same(query.axes[-1:], key.axes[-1:])
@@ -64,7 +62,8 @@ def _attention(p: Builder, operator: Any, *args: Any, **options: Any) -> Any:
             mask = ~hidden if mask is None else mask & ~hidden
         else:
             mask = mask.masked_fill(hidden, -math.inf)
-    return operator, (*_zeroed(p, (query, key, value)), mask, dropout, causal), options
+    operands = (*_zeroed(p, (query, key, value)), mask, dropout, causal)
+    return Masked(operator, operands, options, factor)
 
 
 @masks("lstm.input", "gru.input", "rnn_tanh.input", "rnn_relu.input", along=(), table=WHOLE)
@@ -76,10 +75,11 @@ def _recurrent(p: Builder, operator: Any, x: Padded, *args: Any) -> Any:
     if x.varies(2):
         raise Unmaskable(x.shape[2])
     if not x.varies(time):
-        return operator, zeroed, {}
+        return Masked(operator, zeroed)
     if not p.decide(x.shape[time] > 0):
         raise Unmaskable
-    return first_steps, (*zeroed, operator.overloadpacket.__name__, ~p.padding(x.axes[time])), {}
+    name = operator.overloadpacket.__name__
+    return Masked(first_steps, (*zeroed, name, ~p.padding(x.axes[time])))
 
 
 @masks("_grouped_mm", grouped_mm_transposed, table=WHOLE)
@@ -87,7 +87,7 @@ def _grouped(p: Builder, operator: Any, left: Padded, right: Padded, ends: Any, 
     """Rows after the last group take no part."""
     if left.ndim != 2 or ends.varies(0) or right.ndim != 3 or right.varies(0, 1, 2):
         raise Unmaskable
-    return operator, (p.filled(left, 0), right, ends, *args), {}
+    return Masked(operator, (p.filled(left, 0), right, ends, *args))
 
 
 @masks("ctc_loss.Tensor", table=WHOLE)
@@ -103,4 +103,4 @@ def _ctc_loss(p: Builder, operator: Any, scores: Padded, labels: Padded, *args: 
         aten._assert_async(
             (lengths.tensor <= p.size(size)).all(), "ctc_loss: a length is too large"
         )
-    return operator, (p.filled(scores, 0), labels, *args), {}
+    return Masked(operator, (p.filled(scores, 0), labels, *args))
