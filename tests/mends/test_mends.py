@@ -69,6 +69,13 @@ def test_a_convolution_along_a_split_axis(driver):
     assert judge.difference(program) is None
 
 
+@pytest.mark.parametrize("front", [(), (1,), (3,)])
+def test_a_masked_transposition_times_a_matrix_in_bfloat16(front):
+    module = Lambda(lambda self, w, x, hidden: w.mT.masked_fill(hidden, 0) @ x)
+    w, x = (torch.randint(4, (*front, 20, n)).bfloat16() for n in (8, 3))
+    agree(*pair(module), w, x, torch.arange(20) > 12)
+
+
 def test_gaps_along_a_split_axis():
     lines = ("v0 = w5.diagonal(0, 1, 0)", "v1 = F.gelu(w5)")
     program = Program(278, "call", torch.float32, False, True, (1, 4), {"w5": (4, 4)}, lines)

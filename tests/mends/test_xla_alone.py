@@ -125,6 +125,17 @@ def test_bits_of_two_narrowed_integers():
 
 
 @pytest.mark.slow
+@shows(Fault.LATE_TRANSPOSE)
+def test_a_masked_transposition_times_a_matrix():
+    assert _survives([
+        "x, where = jax.numpy.ones((20, 8), 'bfloat16'), jax.numpy.where",
+        "masked = lambda x, n: where((jax.numpy.arange(20) >= n)[None], 0, x.T)",
+        "product = lambda x, n: jax.lax.dot(masked(x, n), x, preferred_element_type='float32')",
+        "jax.jit(product)(x, 3).block_until_ready()",
+    ])  # fmt: skip
+
+
+@pytest.mark.slow
 @shows(Fault.SLICED_PADDING)
 def test_a_slice_of_padding():
     assert _survives([

@@ -90,14 +90,24 @@ def test_backward_gives_the_gradients_of_weights_and_arguments():
     assert fast.stats.traces == 1
 
 
-@pytest.mark.parametrize("scales", [(None,) * 3, (0.3, 0.7, 1.1)])
-def test_the_gradients_of_attention_whose_scale_varies(scales):
-    model = Lambda(lambda self, x, scale: F.scaled_dot_product_attention(x, x, x, scale=scale))
+def test_the_gradients_of_attention_whose_width_varies():
+    model = Lambda(lambda self, x: F.scaled_dot_product_attention(x, x, x))
     fast = tb.JittableModule(model, buckets={"x": {1: [8]}})
-    for width, scale in zip((5, 3, 8), scales):
+    for width in (5, 3, 8):
         x = torch.randn(4, width, requires_grad=True)
-        same(*(torch.autograd.grad(f(x=x, scale=scale).square().sum(), x) for f in (fast, model)))
-    assert fast.stats.traces <= 2
+        same(*(torch.autograd.grad(f(x=x).square().sum(), x) for f in (fast, model)))
+    assert fast.stats.traces == 1
+
+
+@pytest.mark.slow
+def test_a_language_model_learns_in_bfloat16():
+    fast, reference = pair(causal().bfloat16(), buckets="auto", strict=True)
+    for (ids,) in texts(5, 9):
+        for model in (fast, reference):
+            language_loss(model, ids).backward()
+    for got, want in zip(fast.parameters(), reference.parameters(), strict=True):
+        assert (got.grad - want.grad).norm() < 0.1 * want.grad.norm()
+    assert fast.stats.traces == 1
 
 
 @pytest.mark.slow

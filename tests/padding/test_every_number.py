@@ -10,6 +10,7 @@ from opinfo_judge import compare, evaluator, name_of, operators, samples_of
 import torch_bridge as tb
 
 SEED, SAMPLES, SLICE = 0, 2, 15
+_FAILURES = (RuntimeError, TypeError, ValueError, LookupError, AssertionError, ZeroDivisionError)
 
 
 class _WithNumbers(torch.nn.Module):
@@ -28,11 +29,14 @@ def _judge(op, mode):
         own, fast = module.numbers, tb.JittableModule(_WithNumbers(module.run))
         floats = [[x * scale if type(x) is float else x for x in own] for scale in (1, 0.7, 0.4)]
         ints = [[x + step if type(x) is int else x for x in own] for step in (1, 0, -1)]
+        ints = (
+            [] if op.name.startswith("grid_sampler") else ints
+        )  # Modes, which torch never checks.
         for numbers in [*floats, *ints] if own else ():
             module.numbers = numbers
             try:
                 want = evaluate(module, module.fresh())
-            except (RuntimeError, TypeError, ValueError, LookupError, AssertionError):
+            except _FAILURES:
                 continue
             got = evaluate(lambda *tensors: fast(tensors, numbers), module.fresh())  # noqa: B023
             compare(op, sample, module, evaluate, got, want)

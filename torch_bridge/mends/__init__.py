@@ -16,6 +16,7 @@ from torch_bridge.mends import (
     padding,
     rounding,
     slices,
+    transposes,
     windows,
 )
 from torch_bridge.mends.flow import Flow, Mend
@@ -28,6 +29,7 @@ _MENDS: dict[Fault, Mend] = {
     Fault.SHARES_PADDING: padding.mend,
     Fault.LIBRARY_SUMS: libraries.mend,
     Fault.BITS_CRASH: bits.mend,
+    Fault.LATE_TRANSPOSE: transposes.mend,
     Fault.SPLIT_WINDOWS: windows.mend,
     Fault.LONE_STRIDE: slices.mend_strides,
     Fault.SLICED_PADDING: slices.mend_padding,

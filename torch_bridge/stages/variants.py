@@ -199,7 +199,8 @@ class Variants(Generic[V]):
         rivals = sum(variant.allows(call) for variant in family.variants)
         is_new = rivals >= counts.get(_digest(call.key), 0)
         is_too_many = is_new and self._kind.limited and sum(counts.values()) >= most
-        reason = reason if is_new else "the program of such a call had been evicted"
+        if not is_new and (rivals or not family.variants):
+            reason = "the program of such a call had been evicted"
         try:
             if is_too_many:
                 raise Untraceable(

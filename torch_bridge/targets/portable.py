@@ -53,6 +53,7 @@ PORTABLE = Target(
         Fault.WRITE_READS_ITSELF,
         *ON_A_MESH,
         Fault.BITS_CRASH,
+        Fault.LATE_TRANSPOSE,
         Fault.LIBRARY_SUMS,
         Fault.REPEATS_CHAINS,
     ),

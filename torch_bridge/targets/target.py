@@ -48,6 +48,7 @@ class Fault(enum.Enum):
     LONE_STRIDE = "on a mesh, a strided slice of one element may take another"
     SLICED_PADDING = "on a mesh, the compiler may end the process on a slice of nothing but padding"
     BITS_CRASH = "the compiler may end the process on `&` or `|` after a cast to fewer bits"
+    LATE_TRANSPOSE = "a bfloat16 product may not run if its left factor was transposed and changed"
     REPEATS_CHAINS = "each use of a value may repeat the whole chain of arithmetic behind it"
     LIBRARY_SUMS = "a reduction that is fused for a library may be wrong, or end the process"
 

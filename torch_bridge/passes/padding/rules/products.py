@@ -41,9 +41,9 @@ def _zeroed(p: Builder, arguments: Any) -> Any:
 def _attention(p: Builder, operator: Any, *args: Any, **options: Any) -> Any:
     """Padding keys are hidden by the mask, in a form that the fused kernels read as a formula."""
     query, key, value, mask, dropout, causal = args
-    scale, factor = options["scale"], None
-    if is_symbolic(scale) or (scale is None and query.varies(-1)):
-        factor = p.size(query.shape[-1]).double().rsqrt() if scale is None else p.value(scale)
+    factor = None
+    if options["scale"] is None and query.varies(-1):
+        factor = p.size(query.shape[-1]).double().rsqrt()
         query, options = Padded(query.tensor * factor, query.axes), options | {"scale": 1.0}
     if options["enable_gqa"] and any(x.varies(-3) for x in (query, key, value)):
         raise Unmaskable(*(x.shape[-3] for x in (query, key, value)))
