@@ -31,7 +31,7 @@ def _judge(op, mode):
         ints = [[x + step if type(x) is int else x for x in own] for step in (1, 0, -1)]
         ints = (
             [] if op.name.startswith("grid_sampler") else ints
-        )  # Modes, which torch never checks.
+        )  # Unchecked modes.
         for numbers in [*floats, *ints] if own else ():
             module.numbers = numbers
             try:
