@@ -29,9 +29,7 @@ def _judge(op, mode):
         own, fast = module.numbers, tb.JittableModule(_WithNumbers(module.run))
         floats = [[x * scale if type(x) is float else x for x in own] for scale in (1, 0.7, 0.4)]
         ints = [[x + step if type(x) is int else x for x in own] for step in (1, 0, -1)]
-        ints = (
-            [] if op.name.startswith("grid_sampler") else ints
-        )  # Unchecked modes.
+        ints = [] if op.name.startswith("grid_sampler") else ints  # Unchecked modes.
         for numbers in [*floats, *ints] if own else ():
             module.numbers = numbers
             try:
