@@ -29,6 +29,7 @@ def masked_mean(h, mask):
     return (h * mask[..., None]).sum(1) / mask.sum(1, keepdim=True), h, h @ h.mT
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_text_of_any_length_needs_few_programs():
     model = bert()
@@ -47,6 +48,7 @@ def test_a_language_model_with_its_loss_and_cache():
     same(JittableModule(model, buckets="auto")(**batch), model(**batch), atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.sweep
 @torch.no_grad()
 def test_an_encoder_decoder_and_a_classifier_of_the_last_token():

@@ -196,6 +196,7 @@ def test_with_the_rules_and_types_of_an_accelerator(target):
         )
 
 
+@pytest.mark.slow
 def test_a_pure_function_and_its_gradient():
     model = Named(pooled())
     fast = tb.JittableModule(copy.deepcopy(model), buckets=TIME)
@@ -223,6 +224,7 @@ def test_under_jit_a_size_may_depend_on_values_if_no_result_has_it():
         jax.jit(apply)(*state, np.ones(4, np.float32))
 
 
+@pytest.mark.slow
 def test_generate_shows_a_hook_the_true_last_token():
     model, push = causal(num_hidden_layers=1), torch.randn(16)
     model.model.layers[0].register_forward_hook(
