@@ -36,14 +36,14 @@ def test_a_decoder_keeps_the_fields_of_its_output(tmp_path):
 )
 @torch.no_grad()
 def test_a_language_model_with_any_batch_and_length(tmp_path, family, dims):
-    def batch(length, rows):
-        given = prompts(length, rows, length)
+    def batch(*lengths):
+        given = prompts(*lengths)
         return given | {"labels": given["input_ids"].clone()}
 
     model = causal(family, num_hidden_layers=1, use_cache=False)
     example = batch(5, 2)
     loaded = exported(tmp_path, model, kwargs=example, dynamic_shapes=dict.fromkeys(example, dims))
-    for given in (batch(9, 3), batch(4, 1)):
+    for given in (batch(9, 3, 9), batch(4, 1, 4), batch(4)):
         got, want = loaded(**{name: x.numpy() for name, x in given.items()}), model(**given)
         same(as_torch(got.logits), want.logits)
         same(as_torch(got.loss), want.loss)
