@@ -48,7 +48,6 @@ def test_a_language_model_with_its_loss_and_cache():
     same(JittableModule(model, buckets="auto")(**batch), model(**batch), atol=1e-4)
 
 
-@pytest.mark.slow
 @pytest.mark.sweep
 @torch.no_grad()
 def test_an_encoder_decoder_and_a_classifier_of_the_last_token():

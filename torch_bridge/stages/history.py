@@ -72,14 +72,14 @@ class History:
         varying = Varying()
         named = call.core.buckets.declare(varying, call.arguments, kind.names)
         self._add_axes(varying, call, kind, named)
-        for places, name, values, changed in (
-            (varying.numbers, "number {0} of the arguments ({2})", numbers, kind.numbers),
-            (varying.attributes, "the attribute {1} ({0})", scan.numbers, kind.attributes),
-        ):
-            for at in sorted(at for at in changed if is_ordinary(values[at])):
-                label = values is numbers or scan.state.tokens[at][0]
-                places[at] = name.format(at, label, type(values[at]).__name__)
-                varying.point[places[at]] = values[at]
+        for at in sorted(kind.numbers):
+            if is_ordinary(value := numbers[at]):  # The name keeps int and float apart.
+                name = f"number {at} of the arguments ({type(value).__name__})"
+                varying.numbers[at], varying.point[name] = name, value
+        for at in sorted(kind.attributes):
+            if is_ordinary(value := scan.numbers[at]):
+                name = f"the attribute {scan.state.tokens[at][0]} ({at})"
+                varying.attributes[at], varying.point[name] = name, value
         batches = {name for (_, axis), name in varying.axes.items() if not axis}
         return varying.without(batches) if call.fixes_batch else varying
 

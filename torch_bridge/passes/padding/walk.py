@@ -105,7 +105,7 @@ class Walk:
         after = [x.shape for x in after if isinstance(x, torch.Tensor)]
         if any(before[number] != after[number] for number in wanted):
             raise Unmaskable
-        gradients = p.same(target, masked, dict(options), zeroed, wanted)
+        gradients = p.same(target, masked, options, zeroed, wanted)
         pairs = zip(wanted, gradients, strict=True)
         return [x if number or factor is None else x * factor for number, x in pairs]
 
