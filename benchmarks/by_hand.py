@@ -35,6 +35,14 @@ def _triton(q: Array, k: Array, v: Array, segments: Array | None, causal: bool) 
     return mha(q, k, v, segments, sm_scale=q.shape[-1] ** -0.5, causal=causal)
 
 
+def cudnn(q: Array, k: Array, v: Array, segments: Array | None, causal: bool) -> Array:
+    """Attention by cuDNN, which takes padding at the front only as a whole mask."""
+    mask = None if segments is None else segments[:, None, :, None] == segments[:, None, None, :]
+    return jax.nn.dot_product_attention(
+        q, k, v, mask=mask, is_causal=causal, implementation="cudnn"
+    )
+
+
 ATTENTION = {"tpu": _splash, "cuda": _triton}
 
 

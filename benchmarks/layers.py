@@ -1,4 +1,4 @@
-"""Layers of real models at real size, on the meta device and in bfloat16, to be compiled only."""
+"""Layers of real models at real size, in bfloat16."""
 
 from typing import Any, NamedTuple
 
@@ -22,9 +22,9 @@ class Layers(NamedTuple):
     def config(self) -> Any:
         return self.kind.config_class(use_cache=False, **self.settings)
 
-    def build(self) -> tuple[torch.nn.Module, dict[str, torch.Tensor]]:
-        """The model, and its keyword arguments."""
-        with torch.device("meta"):
+    def build(self, device: str = "meta") -> tuple[torch.nn.Module, dict[str, torch.Tensor]]:
+        """The model, and its keyword arguments, which are on the CPU."""
+        with torch.device(device):
             model = self.kind(self.config).bfloat16().eval()
         inputs = {"input_ids": torch.ones(self.batch, self.tokens, dtype=torch.long)}
         if self.padded:

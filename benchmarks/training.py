@@ -54,9 +54,12 @@ def loss_fn(model: nn.Module, **batch: Any) -> torch.Tensor:
     return model(**batch).loss
 
 
-def eager_step(model: nn.Module, batch: dict[str, Any], **options: Any) -> Callable[[], Any]:
-    """A step of PyTorch on its own copy of the model."""
-    model = copy.deepcopy(model)
+def torch_step(
+    model: nn.Module, batch: dict[str, Any], wrap: Callable[[Any], Any] = lambda model: model,
+    **options: Any,
+) -> Callable[[], Any]:  # fmt: skip
+    """A step of torch.optim on its own copy of the model, which is called through `wrap`."""
+    model = wrap(copy.deepcopy(model))
     optimizer = torch.optim.AdamW(model.parameters(), RATE, weight_decay=DECAY, **options)
 
     def step() -> torch.Tensor:
@@ -79,7 +82,7 @@ def measure(name: str, rounds: int) -> dict[str, Any]:
     """One workload's figures, once the first losses have been found equal to eager's."""
     torch.manual_seed(0)
     model, batch = WORKLOADS[name]()
-    engines = {"eager": eager_step(model, batch), "fused": eager_step(model, batch, fused=True)}
+    engines = {"eager": torch_step(model, batch), "fused": torch_step(model, batch, fused=True)}
     fast, optimizer = tb.JittableModule(model), optax.adamw(RATE, weight_decay=DECAY)
     step, losses = fast.train_step(loss_fn, optimizer), []
     first_step = seconds(lambda: losses.append(step(**batch)))

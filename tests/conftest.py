@@ -21,6 +21,7 @@ ON_GPU = os.environ["JAX_PLATFORMS"] != "cpu"
 FOR_ANY_DEVICE = {
     "test_architectures.py",
     "test_default_device.py",
+    "test_models_on_a_gpu.py",
     "test_on_a_gpu.py",
     "test_opinfo.py",
 }

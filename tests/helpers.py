@@ -1,10 +1,12 @@
 """Comparisons with eager PyTorch, shared by the tests."""
 
 import copy
+import os
 from collections.abc import Mapping
 
 import jax
 import numpy as np
+import pytest
 import torch
 from torch import nn
 
@@ -19,6 +21,11 @@ TOLERANCES = {
     torch.float64: (1e-10, 1e-12),
     torch.complex128: (1e-10, 1e-12),
 }
+
+needs_gpu = pytest.mark.skipif(
+    not (os.environ.get("TORCH_BRIDGE_TEST_GPU") and torch.cuda.is_available()),
+    reason="it needs a GPU that both torch and JAX can use",
+)
 
 
 class Lambda(nn.Module):

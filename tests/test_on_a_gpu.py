@@ -5,23 +5,19 @@ import os
 import subprocess
 import sys
 
-import jax
 import jax.numpy as jnp
 import kernel_cases
 import optax
 import pytest
 import torch
 from cuda_layers import AWKWARD, LAYERS, agree_with_gradients
-from helpers import Lambda, agree, mlp, pair, same, same_state
+from helpers import Lambda, agree, mlp, needs_gpu, pair, same, same_state
 from mask_cases import mask_for, rising_ids
 from torch import nn
 
 from torch_bridge import BridgeError, JittableModule
 
-pytestmark = pytest.mark.skipif(
-    not torch.cuda.is_available() or jax.default_backend() != "gpu",
-    reason="it needs a GPU that both torch and JAX can use",
-)
+pytestmark = needs_gpu
 
 
 @pytest.fixture(autouse=True)
