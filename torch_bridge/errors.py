@@ -21,6 +21,10 @@ class Untraceable(BridgeError):
     """The call does something that no program can repeat. Eager PyTorch can still run it."""
 
 
+class Unbreakable(Untraceable):
+    """Nor would it help to compile the call in parts."""
+
+
 def missing_extra(feature: str, package: str, extra: str) -> BridgeError:
     """The error for a feature whose optional dependency is not installed."""
     return BridgeError(

@@ -11,7 +11,7 @@ from torch_bridge.compat import torch_private
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _LAYERS = os.path.join(_TORCH, "nn", "modules") + os.sep
-_INTERNAL = (_TORCH, os.path.dirname(os.path.dirname(__file__)) + os.sep, "<frozen")
+INTERNAL = (_TORCH, os.path.dirname(os.path.dirname(__file__)) + os.sep, "<frozen")
 _MODULE_CALL = torch_private.call_module.__code__
 
 
@@ -32,7 +32,7 @@ def origin(
             if scope is None:
                 scope = module_names.get(id(frame.f_locals["self"]))
         elif user is None:
-            if not code.co_filename.startswith(_INTERNAL):
+            if not code.co_filename.startswith(INTERNAL):
                 user = frame
             elif layer is None and code.co_filename.startswith(_LAYERS):
                 layer = frame

@@ -54,7 +54,7 @@ def verify(model: nn.Module, /, *args: Any, **kwargs: Any) -> Report:
     dtypes = [leaf.dtype for leaf in want.values() if isinstance(leaf, torch.Tensor)]
     if core.options.precision is not None:
         dtypes.append(torch.bfloat16)
-    captured = None if core.stats.eager_calls else _capture(core, trial)
+    captured = None if core.stats.eager_calls or core.stats.breaks else _capture(core, trial)
     notes = []
     if captured is not None:
         graph = captured[1].graph

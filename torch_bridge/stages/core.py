@@ -30,6 +30,8 @@ from torch_bridge.xla.tuning import refusal_of
 class Core:
     """A module with its options, state, compiler, runner and counters. It knows no driver."""
 
+    is_part = False  # Whether `model` is only the part of a call that lies between two breaks.
+
     def __init__(self, model: torch.nn.Module, options: Options) -> None:
         self.model, self.options = model, options
         self.stats = Stats()
@@ -38,7 +40,7 @@ class Core:
         _require_known_to_xla(options.compiler_options(), self.placement)
         self.store = Store(model, self.placement, options.dedup_parameters)
         self.buckets = Buckets(options.buckets, model, self.placement)
-        self.scanner = Scanner(self.store)
+        self.scanner = Scanner(self.store, model)
         self.compiler = Compiler(options, self.placement, self.stats)
         on_host = self.placement.target.torch_device == "cpu"
         self.runner = Runner(Memory(self.placement.devices, on_host))

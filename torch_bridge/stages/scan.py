@@ -85,8 +85,8 @@ def _is_dense(tensor: torch.Tensor) -> bool:
 class Scanner:
     """The latest scans of a model, one for each set of other callables that calls involve."""
 
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    def __init__(self, store: Store, root: torch.nn.Module) -> None:
+        self._store, self._root = store, root
         self._scans: dict[tuple[Identity, ...], Scan] = {}
         self._states: dict[tuple[Any, ...], State] = {}
         self._state_of = functools.partial(_interned, self._states)
@@ -97,10 +97,11 @@ class Scanner:
         key = tuple(map(Identity, others)) if others else ()
         scan = self._scans.get(key)
         if scan is None or not scan.is_current():
-            self._store.untie()
-            self._store.tensors(PARAMS)
+            if self._root is self._store.model:
+                self._store.untie()
+                self._store.tensors(PARAMS)
             self._store.bound.clear()
-            surroundings = Surroundings([self._store.model, *others], self._needed)
+            surroundings = Surroundings([self._root, *others], self._needed)
             scan = self._scans[key] = Scan(surroundings, self._state_of)
             if len(self._scans) > _MOST_SCANS:
                 del self._scans[next(iter(self._scans))]

@@ -82,7 +82,7 @@ class _Family:
     """The variants of one key, last used first. They differ in the values that they guard."""
 
     variants: list[Any] = dataclasses.field(default_factory=list)
-    refusal: str | None = None
+    refusal: tuple[type[Untraceable], str] | None = None
     needs_layouts: bool = False
     # The symbols that padding does not serve. Calls that fit no variant go on without them.
     exact: set[str] = dataclasses.field(default_factory=set)
@@ -125,7 +125,7 @@ class Variants(Generic[V]):
 
     def _serve(self, call: Call, family: _Family, use: Callable[[V], Any]) -> Any:
         if family.refusal is not None:
-            raise Untraceable(family.refusal)
+            raise family.refusal[0](family.refusal[1])
         misses: list[WrongGuess] = []
         for variant in family.variants:
             if variant.fits(call) and not (misses and any(map(variant.is_ruled_out_by, misses))):
@@ -155,7 +155,9 @@ class Variants(Generic[V]):
     def _family(self, call: Call, family: _Family | None) -> _Family:
         """That of the call's key, which is made if it is not given."""
         if family is None:
-            family = self._families[call.key] = _Family()
+            # The steps of a part were chosen by its arguments' true strides.
+            needs_layouts = call.core.is_part and call.key.layouts is None
+            family = self._families[call.key] = _Family(needs_layouts=needs_layouts)
             self._evict(call, MOST_KEYS)
         elif family is not self._latest:  # Hashing and comparing a key takes microseconds.
             self._families.move_to_end(call.key)
@@ -183,7 +185,7 @@ class Variants(Generic[V]):
             log.info("%s", miss)
             raise
         except Untraceable as error:
-            family.refusal = str(error) if variant.has_other_way else None
+            family.refusal = (type(error), str(error)) if variant.has_other_way else None
             raise
         if family.variants[0] is not variant:
             family.variants.sort(key=lambda other: other is not variant)
@@ -218,7 +220,7 @@ class Variants(Generic[V]):
             if self._kind.has_other_way:
                 if is_new and not is_too_many:
                     counts[_digest(call.key)] = rivals + 1
-                family.refusal = str(error)
+                family.refusal = type(error), str(error)
             raise
         if is_new:
             counts[_digest(call.key)] = rivals + 1

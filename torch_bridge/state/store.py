@@ -55,6 +55,10 @@ class Store:
             slot.hold(tensor, strongly=False)
         return slot
 
+    def name_of(self, tensor: torch.Tensor) -> str | None:
+        """The first name of a parameter or a buffer, as of the last `tensors`."""
+        return self._held[id(tensor)][1].name if id(tensor) in self._held else None
+
     def _entries(self) -> list[tuple[torch.Tensor, Slot]]:
         return [*self._held.values(), *self._loose.items()]
 

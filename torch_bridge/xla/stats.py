@@ -22,5 +22,7 @@ class Stats:
     """Runs that were discarded because such a value was different."""
     eager_calls: int = 0
     """Calls that ran in eager PyTorch."""
+    breaks: int = 0
+    """Times that a call left its programs for a step that only Python can do."""
     host_operators: list[str] = dataclasses.field(default_factory=list)
     """Operators that run in PyTorch on the host, for want of a rule."""

@@ -14,7 +14,7 @@ from torch_bridge.drivers.calling.repeat import Repeat, is_repeatable
 from torch_bridge.drivers.calling.variant import CallVariant
 from torch_bridge.drivers.functional import pure, state
 from torch_bridge.drivers.functional.calls import call_under_transformation
-from torch_bridge.errors import Untraceable
+from torch_bridge.errors import Unbreakable, Untraceable
 from torch_bridge.signature.arguments import Arguments
 from torch_bridge.stages import Call, Core, Method, resolve
 from torch_bridge.stages.key import is_intercepted
@@ -24,6 +24,9 @@ from torch_bridge.xla.mode import is_outside_jax, program_mode
 
 # By the id of each array that a driver wants padded, the axis and its bucket. They have one size.
 Padding = Mapping[int, tuple[int, int]]
+_INTERCEPTED = (
+    "the call is inside a torch.func transform, a dual level, or a function or dispatch mode"
+)
 
 
 def _call_of(core: Core, method: Method, arguments: Arguments, padding: Padding | None) -> Call:
@@ -41,7 +44,7 @@ def make_call(
     core: Core, method: Method, args: Any, kwargs: dict[str, Any], padding: Padding | None = None
 ) -> Any:
     """What the method returns. With `padding`, nothing else is padded."""
-    store, arguments = core.store, None
+    store = core.store
     if is_capturing():  # This module is part of a larger one that is wrapped too.
         if store.ahead():
             raise Untraceable("an inner wrapped module has newer weights; call its write_back()")
@@ -56,23 +59,28 @@ def make_call(
             if result is not NotImplemented:
                 return result
     with core.lock:
-        try:
-            arguments = Arguments(args, kwargs)
-            if arguments.traced:
-                return call_under_transformation(core, method, args, kwargs)
-            if not plain:
-                raise Untraceable(
-                    "the call is inside a torch.func transform, a dual level, or a function or "
-                    "dispatch mode"
-                )
+        refusal = None if plain else Unbreakable(_INTERCEPTED)
+        return _make_locked(core, method, args, kwargs, padding, refusal)
+
+
+def _make_locked(
+    core: Core, method: Method, args: Any, kwargs: dict[str, Any], padding: Padding | None = None,
+    refusal: Untraceable | None = None,
+) -> Any:  # fmt: skip
+    arguments = None
+    try:
+        arguments = Arguments(args, kwargs)
+        if arguments.traced:
+            return call_under_transformation(core, method, args, kwargs)
+        if refusal is None:
             with program_mode():
                 call = _call_of(core, method, arguments, padding)
                 return CallVariant.serve(call, functools.partial(_run, call))
-        except (Untraceable, ModelError) as error:
-            if arguments is not None and arguments.traced:
-                raise
-            failure = error
-        return fall_back(core, method, arguments, args, kwargs, failure)
+    except (Untraceable, ModelError) as error:
+        if arguments is not None and arguments.traced:
+            raise
+        failure = error
+    return fall_back(core, method, arguments, args, kwargs, refusal or failure, _make_locked)
 
 
 def _call_in_child(core: Core, method: Method, args: Any, kwargs: Any) -> Any:
@@ -81,7 +89,7 @@ def _call_in_child(core: Core, method: Method, args: Any, kwargs: Any) -> Any:
     if not all(isinstance(tensor, torch.Tensor) for tensor in arguments.tensors):
         turns.refuse_if_forked()
     with core.reading():
-        return fall_back(core, method, arguments, args, kwargs, Untraceable(turns.FORKED))
+        return fall_back(core, method, arguments, args, kwargs, Unbreakable(turns.FORKED))
 
 
 def _run(call: Call, variant: CallVariant) -> Any:

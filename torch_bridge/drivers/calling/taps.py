@@ -117,6 +117,13 @@ class Tap(torch.autograd.Function):
         return None, None, *map(given.get, ctx.positions), onward
 
 
+def follow(result: torch.Tensor) -> None:
+    """For a result whose contents have moved into another Python object."""
+    if isinstance(chain := getattr(result.grad_fn, "chain", None), _Chain):
+        for position in chain.activations.keys() & result.grad_fn.positions:  # type: ignore[union-attr]
+            chain.activations[position] = _Activation(result)
+
+
 def tapped(backward: Backward, made: dict[int, torch.Tensor]) -> dict[int, torch.Tensor]:
     """The results of a call's node, by position, each behind its tap."""
     chain, results, last = _Chain(backward, made[backward.outputs[0]].grad_fn), {}, None
