@@ -19,7 +19,8 @@ pytestmark = [
 ]
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
+# That one raises while it is traced, and so runs eagerly.
+@pytest.mark.parametrize("name", sorted(ARCHITECTURES.keys() - {"transformers.NystromformerModel"}))
 @torch.no_grad()
 def test_an_architecture_with_a_hook_that_uses_numpy(name):
     model, args, kwargs = ARCHITECTURES[name]()
