@@ -8,7 +8,7 @@ import random
 import secrets
 import threading
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -26,29 +26,42 @@ _DRAWS = {"random", *random.__all__, *np.random.__all__}
 _SEEDS = {"seed", "manual_seed", "set_state", "set_rng_state"}
 
 
+def _rewinder(generator: Any) -> Callable[[], None] | None:
+    """What puts a generator of Python's or NumPy's back to where it is now."""
+    if isinstance(generator, np.random.Generator):
+        bits = generator.bit_generator
+        return functools.partial(setattr, bits, "state", bits.state)
+    if isinstance(generator, np.random.RandomState):
+        return functools.partial(generator.set_state, generator.get_state(legacy=False))
+    if isinstance(generator, random.Random):
+        return functools.partial(generator.setstate, generator.getstate())
+    return None
+
+
 @contextlib.contextmanager
 def generators_restored(witness: Witness) -> Iterator[torch.Tensor]:
     """Yields the state of torch's generator. Refuses code that uses any other, or sets the seed."""
-    generator = torch.default_generator
-    python, numpy = random.getstate(), np.random.get_state()
-    before = hidden_state(np.random.mtrand._rand)
+    generator, around = torch.default_generator, witness.surroundings
+    named: list[tuple[Any, Any]] = [(random._inst, _DRAWS), (np.random.mtrand._rand, _DRAWS)]  # type: ignore[attr-defined]
+    named += [(value, around.names_of(value)) for value, _ in around.hidden if _rewinder(value)]
+    others = [(value, names, hidden_state(value), _rewinder(value)) for value, names in named]
     mark, state = secrets.randbits(62), generator.get_state()
     generator.manual_seed(mark)
     try:
         yield state
     finally:
         seeded = generator.initial_seed() != mark
-        drawn = random.getstate() != python or hidden_state(np.random.mtrand._rand) != before
         if not seeded or (seeded := witness.may_have_used(_SEEDS)):  # Else another thread's holds.
             generator.set_state(state)
-        drawn = drawn and witness.may_have_used(_DRAWS)
-        if drawn:
-            random.setstate(python)
-            np.random.set_state(numpy)
+        drawn = False
+        for value, names, before, rewind in others:
+            if rewind and hidden_state(value) != before and witness.may_have_used(names):
+                drawn = True
+                rewind()
     if seeded:
         raise Untraceable("the call sets torch's seed")
     if drawn:
-        raise Untraceable("the call draws from Python's or NumPy's generator; use torch.rand")
+        raise Untraceable("the call draws from a generator of Python's or NumPy's; use torch.rand")
 
 
 def require_hidden_state_unchanged(surroundings: Surroundings, witness: Witness) -> None:

@@ -71,7 +71,7 @@ class Witness:
     """A context for one capture. It ends quietly if `require_all_seen` is going to raise."""
 
     def __init__(self, surroundings: Surroundings, arguments: Arguments) -> None:
-        self._unread = surroundings.unread
+        self.surroundings, self._unread = surroundings, surroundings.unread
         self._reader = Reader(surroundings) if surroundings.unread else None
         self._writer = Writer(surroundings.by_name) if has_other_threads() else None
         leaves = (leaf.value for *_, leaf in arguments.leaves() if type(leaf) is Identity)

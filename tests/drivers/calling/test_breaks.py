@@ -129,6 +129,25 @@ def _autocasts(self, x):
     return high + 0 * low.detach()
 
 
+def _casts_without_and_with_grad(self, x):
+    x = sorted_rows(x)
+    with torch.no_grad(), torch.autocast("cpu", torch.float16):
+        self.first(x)
+    with torch.autocast("cpu", torch.float16):
+        low = self.first(torch.eye(8, 4))
+    with torch.autocast("cpu"):
+        peek(low)
+        assert torch.get_autocast_dtype("cpu") == torch.bfloat16
+    return x + (low - low.detach()) / 1024
+
+
+def _reshapes_a_base(_, x):
+    y = x * 2
+    row = y[0]
+    y.unsqueeze_(0)
+    return sorted_rows(y[0] + row)
+
+
 class InNumpy(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
@@ -182,13 +201,14 @@ def _counts(self, x):
 STEPS = [
     _in_a_loop, _writes_through_a_view, _writes_by_numpy, _reuses_an_array, _keeps_strides,
     _changes_grad_mode, _autocasts, _hooks, _inner_gradient, _in_a_thread, _seeds, _sparse, _legacy,
-    _counts,
+    _counts, _casts_without_and_with_grad, _reshapes_a_base,
 ]  # fmt: skip
 STEPS = {step.__name__[1:]: step for step in STEPS} | {
     "function": lambda _, x: InNumpy.apply(x),
     "own_generator": lambda self, x: x + torch.randn(8, 4, generator=self.generator),
     "vmap": lambda self, x: torch.vmap(torch.outer)(self.first(sorted_rows(x)), x).sum(1),
     "checkpoint": lambda self, x: checkpoint(self.first, sorted_rows(x) * 2, use_reentrant=False),
+    "list": lambda _, x: x[peek(x)[:, 0].argsort().tolist()],
     "parts": lambda _, x: torch.stack([row * float(peek(row)[0]) for row in x.unbind()]),
 }
 

@@ -15,8 +15,8 @@ from torch_bridge.drivers.calling.breaks.frames import Frames
 from torch_bridge.drivers.calling.breaks.journal import Journal
 from torch_bridge.drivers.calling.breaks.outline import Outline
 from torch_bridge.drivers.calling.breaks.pending import Pending, Promise, Views, promise_of, root_of
-from torch_bridge.drivers.calling.breaks.queue import Queue
-from torch_bridge.drivers.calling.breaks.steps import Operands, Step, members, set_casts
+from torch_bridge.drivers.calling.breaks.queue import Queue, storage_of
+from torch_bridge.drivers.calling.breaks.steps import Operands, Step, members
 from torch_bridge.errors import BridgeError
 from torch_bridge.stages import Core
 from torch_bridge.xla import signals
@@ -34,6 +34,17 @@ def without_function_modes() -> Iterator[None]:
     finally:
         for mode in reversed(modes):
             torch_private.push_function_mode(mode)
+
+
+def _apart(outputs: Sequence[torch.Tensor], values: Any, taken: set[int]) -> list[torch.Tensor]:
+    """A padded trace has other strides than eager, and so may share what eager would copy."""
+    found = []
+    for tensor, value in zip(outputs, values):
+        if root_of(tensor) is tensor:
+            value = value.clone() if storage_of(value) in taken else value
+            taken.add(storage_of(value))
+        found.append(value)
+    return found
 
 
 class Flow:
@@ -58,9 +69,8 @@ class Flow:
             self.lock, self._frames.away(), signals.held, without_function_modes(),
             torch_private.no_dispatch_modes(), torch_private.function_modes_on(),
             torch.inference_mode(self.is_inference), torch_private.forced_keys(*self._keys),
-            saved_tensor_hooks_lifted(), program_mode(),
+            torch_private.no_autocast(), saved_tensor_hooks_lifted(), program_mode(),
         ):  # fmt: skip
-            set_casts((False, False))
             yield
 
     def defer(self, step: Step, operands: Operands, outline: Outline) -> Any:
@@ -93,6 +103,12 @@ class Flow:
                 self.flush()
             for tensor in tensors:
                 self._take_views(tensor)
+
+    def views_of(self, tensor: torch.Tensor) -> list[torch.Tensor]:
+        """The pending views that would be taken from a tensor."""
+        direct = (v for v in self._views if any(x is tensor for x in v.operands.tensors))
+        held = [result() for views in direct for result in views.results if result]
+        return [view for view in held if type(view) is Pending]
 
     def need_all(self, is_last: bool = False) -> None:
         """Leave nothing pending."""
@@ -130,7 +146,7 @@ class Flow:
             given = {"tensors": others, "numbers": queue.numbers}
             values = self._run(own, segments.run_steps, (), given, refusal=refusal)
         self.programs, self.breaks = self.programs + 1, self.breaks + (not is_last)
-        for tensor, value in zip(outputs, values):
+        for tensor, value in zip(outputs, _apart(outputs, values, set(map(storage_of, inputs)))):
             pending.require_form(value, form := promise_of(tensor).form)
             pending.fulfil(tensor, value if is_last else pending.restrided(value, form))
             self.made.add(tensor.untyped_storage())

@@ -39,6 +39,7 @@ _QUESTIONS = {
 }  # fmt: skip
 _OF_A_WEIGHT = {_Tensor.requires_grad.__get__, _Tensor.is_leaf.__get__, _Tensor.grad.__get__}
 _LENDING = {Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.data_ptr}
+_INDEXING = {Tensor.__getitem__, Tensor.__setitem__}
 _OBSERVING = {Tensor.register_hook, Tensor.retain_grad, torch.autograd.grad}
 
 
@@ -59,7 +60,7 @@ class Breaks(TorchFunctionMode):
         """The function's result. If it raises, the state is as it was."""
         flow = self.flow
         try:
-            with self._frames, self:
+            with self, self._frames:
                 result = function(*args, **kwargs)
             flow.need_all(is_last=True)
         except BaseException:
@@ -91,6 +92,8 @@ class Breaks(TorchFunctionMode):
     def _deferred(self, func: Any, operands: Operands) -> Any:
         tensors = operands.tensors
         if not (operands.is_plain and all(map(_is_plain, tensors)) and self._is_undisturbed()):
+            return NotImplemented
+        if operands.has_list and func in _INDEXING:  # Each other list would be another program.
             return NotImplemented
         is_light, kind = all(map(self._is_light, tensors)), (func, len(tensors))
         if is_light and self._products.get(kind) is False:
@@ -145,7 +148,11 @@ class Breaks(TorchFunctionMode):
 
     def _prepared(self, func: Any, tensors: Sequence[Tensor], args: Any, kwargs: Any) -> Any:
         """The arguments of a step that PyTorch runs, with their present values."""
-        flow = self.flow
+        flow, written = self.flow, tensors_in(kwargs.get("out"))
+        if writes_by_name(func) or kwargs.get("inplace"):
+            written += tensors_in(args[:1])
+        # It may change their shapes or their memory, too.
+        tensors = [*tensors, *(view for x in written for view in flow.views_of(x))]
         if not all(map(_is_plain, tensors)):  # There is no telling what memory those have.
             flow.need_all()
         elif any(type(x) is Pending or flow.queue.reaches(x) for x in tensors):
@@ -154,9 +161,6 @@ class Breaks(TorchFunctionMode):
             _require_whole_gradient(flow, tensors_in(args[func is torch.autograd.grad :][:1]))
         if func in _LENDING and _is_plain(tensors[0]):
             self._lent.add(tensors[0].untyped_storage())
-        written = [*tensors_in(kwargs.get("out"))]
-        if writes_by_name(func) or kwargs.get("inplace"):
-            written += tensors_in(args[:1])
         state = [tensor for tensor in tensors if self._name_of(tensor) is not None]
         if written or state:
             with flow.own_work():

@@ -1,5 +1,6 @@
 """One call of a function of torch's, apart from its tensors."""
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -16,18 +17,19 @@ _SEQUENCES = frozenset({tuple, list, torch.Size})
 _LARGEST_AXIS = 4  # Such small integers are axes and strides, which do not vary between calls.
 _DEVICES = "cpu", "cuda"
 _OPERATORS = "add sub mul div truediv floordiv mod pow and or xor lshift rshift"
-_IN_PLACE = frozenset({"__setitem__", *(f"__i{name}__" for name in _OPERATORS.split())})
+_IN_PLACE = frozenset({"__set__", "__setitem__", *(f"__i{name}__" for name in _OPERATORS.split())})
 
 
 class Operands:
     """The arguments of one function, taken apart. `form` is all but the tensors and the numbers."""
 
-    __slots__ = ("form", "is_plain", "numbers", "tensors")
+    __slots__ = ("form", "has_list", "is_plain", "numbers", "tensors")
 
     def __init__(self, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self.tensors: list[torch.Tensor] = []
         self.numbers: list[int | float] = []
         self.is_plain = True  # Whether `form` has left nothing out.
+        self.has_list = False
         self.form = (
             tuple(map(self._form, args)),
             tuple(zip(kwargs, map(self._form, kwargs.values()))),
@@ -44,6 +46,7 @@ class Operands:
             self.numbers.append(value)
             return (_NUMBER,)
         if kind in _SEQUENCES:
+            self.has_list |= kind is list
             return tuple if kind is torch.Size else kind, *map(self._form, value)
         if kind is slice:
             return slice, *map(self._form, (value.start, value.stop, value.step))
@@ -65,19 +68,10 @@ def _filled(form: Any, tensors: Iterator[Any], numbers: Iterator[Any]) -> Any:
     return slice(*members) if kind is slice else kind(members)
 
 
-def present_casts() -> tuple[Any, ...]:
-    """For each type of device, the dtype that autocast is on for, or False."""
-    if not torch_private.any_autocast():
-        return False, False
-    return tuple(torch.is_autocast_enabled(d) and torch.get_autocast_dtype(d) for d in _DEVICES)
-
-
-def set_casts(casts: Sequence[Any]) -> None:
-    """The reverse."""
-    for device, dtype in zip(_DEVICES, casts):
-        torch.set_autocast_enabled(device, bool(dtype))
-        if dtype:
-            torch.set_autocast_dtype(device, dtype)
+def present_casts() -> tuple[tuple[str, torch.dtype], ...]:
+    """The types of device that autocast is on for, with its dtypes."""
+    devices = filter(torch.is_autocast_enabled, _DEVICES) if torch_private.any_autocast() else ()
+    return tuple([(device, torch.get_autocast_dtype(device)) for device in devices])
 
 
 class Step(NamedTuple):
@@ -86,20 +80,17 @@ class Step(NamedTuple):
     function: Any
     form: Any
     grad: bool
-    casts: tuple[Any, ...]
+    casts: tuple[tuple[str, torch.dtype], ...]
 
     def __call__(self, tensors: Sequence[Any], numbers: Sequence[Any]) -> Any:
-        """Its result."""
+        """Its result. Autocast has to be off."""
         given = iter(tensors), iter(numbers)
         args = [_filled(form, *given) for form in self.form[0]]
         kwargs = {name: _filled(form, *given) for name, form in self.form[1]}
-        before = present_casts()
-        try:
-            set_casts(self.casts)
-            with torch.set_grad_enabled(self.grad):
-                return self.function(*args, **kwargs)
-        finally:
-            set_casts(before)
+        with contextlib.ExitStack() as modes, torch.set_grad_enabled(self.grad):
+            for device, dtype in self.casts:  # A cached cast could be from a step without grad.
+                modes.enter_context(torch.autocast(device, dtype, cache_enabled=False))
+            return self.function(*args, **kwargs)
 
 
 def members(result: Any) -> Sequence[Any]:
