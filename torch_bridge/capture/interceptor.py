@@ -17,6 +17,7 @@ from torch_bridge.capture import (
     parallel,
     rewritten,
     skipped_mask,
+    transforms,
     whole,
 )
 from torch_bridge.capture.counts import MOST_LISTED
@@ -24,7 +25,7 @@ from torch_bridge.capture.disguise import disguised, undisguised
 from torch_bridge.capture.recorder import alias_of
 from torch_bridge.capture.tracer import Tracer
 from torch_bridge.capture.values import concrete, really
-from torch_bridge.compat import torch_private
+from torch_bridge.compat import torch_private, torch_transforms
 from torch_bridge.errors import Untraceable
 from torch_bridge.ir.graph import SYMBOLIC
 from torch_bridge.ir.schemas import map_tensors, tensors_in
@@ -97,9 +98,16 @@ class Interceptor(TorchFunctionMode):
 
     def _inner_gradient(self, func: Any, args: Any, kwargs: Any) -> Any:
         outputs, inputs = map(tensors_in, args[:2])
-        original = self.tracer.inputs.original
-        backward.require_reached_through_stand_ins(self.tracer, outputs, map(original, inputs))
-        return func(*args, **kwargs)
+        if not any(map(torch_transforms.is_wrapper, outputs)):
+            original = self.tracer.inputs.original
+            backward.require_reached_through_stand_ins(self.tracer, outputs, map(original, inputs))
+        with torch.autograd.set_multithreading_enabled(False), self:
+            return whole.body_of(func)(*args, **kwargs)
+
+    def _custom_function(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """An `autograd.Function` inside a transform. Its methods are the model's code too."""
+        with self:
+            return torch_transforms.dispatch(func, args, kwargs)
 
     def _open_range(self, func: Any, args: Any, kwargs: Any) -> Any:
         parallel.require_no_reducer()
@@ -125,9 +133,10 @@ class Interceptor(TorchFunctionMode):
     def _on_value(self, func: Any, args: Any, kwargs: Any) -> Any:
         recorder = self.tracer.recorder
         recorder.here = recorder.origin()
-        value = recorder.read_value(args[0])
-        with really():
-            return func(value, *args[1:], **kwargs)
+        with torch_transforms.no_transforms():
+            value = recorder.read_value(transforms.untracked(args[0]))
+            with really():
+                return func(value, *args[1:], **kwargs)
 
     def _to_list(self, func: Any, args: Any, kwargs: Any) -> Any:
         recorder, (tensor,) = self.tracer.recorder, args
@@ -191,7 +200,8 @@ class Interceptor(TorchFunctionMode):
             return torch.tensor(item, dtype=dtype).to(device)
 
         dtype = kwargs.get("dtype") or (args[0].dtype if position else None)
-        return stack(data).to(dtype=dtype).requires_grad_(kwargs.get("requires_grad", False))
+        result = stack(data).to(dtype=dtype)
+        return result.requires_grad_() if kwargs.get("requires_grad") else result
 
     def _set_data(self, func: Any, args: Any, kwargs: Any) -> None:
         tensor, value = args
@@ -203,6 +213,8 @@ class Interceptor(TorchFunctionMode):
     def _one_hot(self, func: Any, args: Any, kwargs: Any) -> Tensor:
         """Under a dispatch mode, PyTorch skips its check of the classes."""
         result, classes = func(*args, **kwargs), args[0] if args else kwargs["input"]
+        if torch_private.in_transform():
+            return result  # So it does there in eager PyTorch.
         valid = ((classes >= 0) & (classes < result.shape[-1])).all()
         torch_private.assert_async(valid, "one_hot: a class is negative or not below num_classes")
         return result
@@ -236,6 +248,7 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     Tensor.data_ptr: Interceptor._address,
     torch.nn.functional.multi_head_attention_forward: Interceptor._multi_head_attention,
     torch.autograd.grad: Interceptor._inner_gradient,
+    torch_transforms.custom_function_call: Interceptor._custom_function,
     _Tensor.grad.__get__: Interceptor._get_grad,
     _Tensor.data.__set__: Interceptor._set_data,
     **dict.fromkeys([torch.tensor_split, Tensor.tensor_split], Interceptor._tensor_split),

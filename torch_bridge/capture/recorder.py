@@ -11,7 +11,7 @@ from torch import fx
 from torch_bridge.capture import aliases
 from torch_bridge.capture.aliases import Alias, Cell
 from torch_bridge.capture.values import Evaluator, concrete
-from torch_bridge.compat import torch_private
+from torch_bridge.compat import torch_private, torch_transforms
 from torch_bridge.errors import Untraceable
 from torch_bridge.ir.graph import SYMBOLIC, add_input, add_node, expect, spec_of
 from torch_bridge.ir.schemas import map_tensors
@@ -26,6 +26,8 @@ _usual_attributes: set[str] = set()  # Those of any traced tensor.
 def alias_of(tensor: torch.Tensor) -> Alias:
     """Where a traced tensor's value is."""
     alias = vars(tensor).get(_ALIAS)
+    if alias is None and torch_transforms.is_wrapper(tensor):
+        raise Untraceable("code inside a torch.func transform reads or branches on a tensor")
     if alias is None:
         raise Untraceable("the model uses a tensor without data that this capture did not make")
     return alias

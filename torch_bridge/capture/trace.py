@@ -16,13 +16,14 @@ from torch_bridge.capture import backward, containment
 from torch_bridge.capture.backward import Backward
 from torch_bridge.capture.disguise import disguised
 from torch_bridge.capture.dispatcher import Dispatcher
-from torch_bridge.capture.inputs import Form, Inputs
+from torch_bridge.capture.inputs import Form
 from torch_bridge.capture.interceptor import Interceptor
 from torch_bridge.capture.interruption import is_in_users_code
 from torch_bridge.capture.origin import origin
 from torch_bridge.capture.recorder import Recorder
 from torch_bridge.capture.results import Outputs, Result, Write
 from torch_bridge.capture.tracer import Tracer
+from torch_bridge.capture.transforms import WrappedInputs, outside_transforms
 from torch_bridge.capture.values import Evaluator, really
 from torch_bridge.capture.witness import Witness
 from torch_bridge.compat import torch_private
@@ -176,7 +177,7 @@ def _with_symbolic_attributes(request: Request) -> Iterator[None]:
 def _record(request: Request, recorder: Recorder, real: list[Any], witness: Witness) -> Trace:
     surroundings = request.surroundings
     first_autograd_node = torch_private.next_node_number()
-    inputs = Inputs(recorder, len(request.arguments.tensors), surroundings, request.forms)
+    inputs = WrappedInputs(recorder, len(request.arguments.tensors), surroundings, request.forms)
     real.append(inputs.real)
     grad = torch.is_grad_enabled()
     tracer = Dispatcher(recorder, inputs)
@@ -229,10 +230,11 @@ def _finish(
     stored = len(flat.tensors)
     template = flat.describe(returned)
     flat.require_transparent()
-    for tensor in (*flat.tensors, *tracer.inputs.arguments):
+    tensors = [outside_transforms(tensor) for tensor in flat.tensors]
+    for tensor in (*tensors, *tracer.inputs.arguments):
         recorder.require_no_attributes(tensor)
     outputs = Outputs(tracer, len(tracer.inputs.arguments))
-    results = outputs.results(flat.tensors, stored)
+    results = outputs.results(tensors, stored)
     writes = outputs.writes()
     graph = extract(recorder.graph, outputs.nodes, filter(has_condition, recorder.graph.nodes))
     guesses = list(recorder.guesses)

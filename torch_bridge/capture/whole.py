@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from torch_bridge.capture import transforms
 from torch_bridge.capture.recorder import Recorder, alias_of
 from torch_bridge.capture.tracer import Tracer
 from torch_bridge.capture.values import really
@@ -53,6 +54,10 @@ def call(tracer: Tracer, function: Any, args: Any, kwargs: Any) -> Any:
         return function(*args, **kwargs)
     if (positional := _autocast(packet, positional)) is None:
         return function(*args, **kwargs)
+    if transforms.are_active():
+        if packet is not aten.scaled_dot_product_attention:
+            return function(*args, **kwargs)
+        return transforms.attention(*positional, **keywords)
     if packet is aten._grouped_mm and positional[1].stride(-2) == 1:
         left, right, ends, *_ = positional
         operator, positional = grouped_mm_transposed, [left, right.mT, ends]
