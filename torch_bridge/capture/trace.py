@@ -15,13 +15,13 @@ from torch import fx
 from torch_bridge.capture import backward, containment
 from torch_bridge.capture.backward import Backward
 from torch_bridge.capture.disguise import disguised
-from torch_bridge.capture.dispatcher import Dispatcher
 from torch_bridge.capture.inputs import Form
 from torch_bridge.capture.interceptor import Interceptor
 from torch_bridge.capture.interruption import is_in_users_code
 from torch_bridge.capture.origin import origin
 from torch_bridge.capture.recorder import Recorder
 from torch_bridge.capture.results import Outputs, Result, Write
+from torch_bridge.capture.tangents import TangentDispatcher
 from torch_bridge.capture.tracer import Tracer
 from torch_bridge.capture.transforms import WrappedInputs, outside_transforms
 from torch_bridge.capture.values import Evaluator, really
@@ -180,7 +180,7 @@ def _record(request: Request, recorder: Recorder, real: list[Any], witness: Witn
     inputs = WrappedInputs(recorder, len(request.arguments.tensors), surroundings, request.forms)
     real.append(inputs.real)
     grad = torch.is_grad_enabled()
-    tracer = Dispatcher(recorder, inputs)
+    tracer = TangentDispatcher(recorder, inputs)
     interceptor = Interceptor(tracer)
     numbers = disguised(request.symbols.sizes) if recorder.pads else None
     args, kwargs, objects = request.arguments.rebuild(inputs.arguments, numbers)

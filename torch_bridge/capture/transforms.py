@@ -4,6 +4,7 @@ They work above the tracer, which records the plain operators that they come to.
 wrappers, one for each level, around a traced tensor or around a real one of the model's.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -50,7 +51,7 @@ class WrappedInputs(Inputs):
 
     def stand_in(self, tensor: Tensor) -> Tensor:
         """For a wrapper of a real tensor, that is one like wrapper of its stand-in."""
-        if self.is_traced(tensor):
+        if self.is_traced(tensor) or torch_transforms.is_batched_by_autograd(tensor):
             return tensor
         if torch_transforms.is_wrapper(tensor):
             return self._rewrap(tensor)
@@ -80,11 +81,26 @@ class WrappedInputs(Inputs):
         return new
 
 
-def attention(
+def _attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *args: Any, **kwargs: Any
 ) -> Tensor:
-    """`scaled_dot_product_attention` in operators that every transform takes, to any order."""
     if mask is not None and mask.dtype == torch.bool:
         mask = torch.where(mask, query.new_zeros(()), -torch.inf)
     with torch_private.no_autocast():
         return torch_transforms.attention_in_steps(query, key, value, mask, *args, **kwargs)[0]
+
+
+def _lstm(x: Tensor, state: Any, weights: Any, *options: Any) -> tuple[Tensor, ...]:
+    projects = state[0].shape[2] != state[1].shape[2]
+    weights = torch_transforms.recurrent_weights(weights, options[0], projects)
+    output, last = torch_transforms.recurrent_layers(
+        x, list(zip(*state)), weights, *options, torch_transforms.lstm_layer
+    )
+    return output, *map(torch.stack, zip(*last))
+
+
+# Operators that PyTorch would give to a kernel, in steps that every transform takes, to any order.
+IN_STEPS: dict[Any, Callable[..., Any]] = {
+    torch.ops.aten.scaled_dot_product_attention.default: _attention,
+    torch.ops.aten.lstm.input: _lstm,
+}

@@ -55,9 +55,8 @@ def call(tracer: Tracer, function: Any, args: Any, kwargs: Any) -> Any:
     if (positional := _autocast(packet, positional)) is None:
         return function(*args, **kwargs)
     if transforms.are_active():
-        if packet is not aten.scaled_dot_product_attention:
-            return function(*args, **kwargs)
-        return transforms.attention(*positional, **keywords)
+        in_steps = transforms.IN_STEPS.get(operator)
+        return in_steps(*positional, **keywords) if in_steps else function(*args, **kwargs)
     if packet is aten._grouped_mm and positional[1].stride(-2) == 1:
         left, right, ends, *_ = positional
         operator, positional = grouped_mm_transposed, [left, right.mT, ends]
