@@ -13,7 +13,7 @@ from torch import fx
 
 from torch_bridge.errors import BridgeError, Untraceable
 from torch_bridge.ir.dtypes import SATURATES_AT, jax_dtype
-from torch_bridge.ir.graph import SYMBOLIC, Spec, inputs_of
+from torch_bridge.ir.graph import SYMBOLIC, Spec, inputs_of, is_random
 from torch_bridge.ops.arrays import cast
 from torch_bridge.ops.host import run_on_host
 from torch_bridge.ops.layouts import constrained
@@ -22,6 +22,8 @@ from torch_bridge.ops.registry import Context, apply_rule
 from torch_bridge.ops.scanning import looked_up
 from torch_bridge.targets import Target
 from torch_bridge.xla.status import Condition, Status
+
+_TURNS = 2**31 - 1  # A stream that no node has.
 
 
 @dataclasses.dataclass
@@ -35,8 +37,14 @@ class Lowering:
     key: Any = None
     dimension: Callable[[Any], Any] | None = None
 
-    def run(self, graph: fx.Graph, inputs: Any, status: Status) -> list[Any]:
-        """The graph's results, for `inputs[source]`. The rules report to `status`."""
+    def run(self, graph: fx.Graph, inputs: Any, status: Status, turn: Any = None) -> list[Any]:
+        """The graph's results, for `inputs[source]`. The rules report to `status`.
+
+        A loop's body draws other random numbers on each `turn`.
+        """
+        if turn is not None and self.key is not None and is_random(graph):
+            key = jax.random.fold_in(jax.random.fold_in(self.key, _TURNS), turn)
+            return dataclasses.replace(self, key=key).run(graph, inputs, status)
         values = {
             node: _cast(inputs[node.meta["source"]], self._struct(node.meta["spec"]))
             for node in inputs_of(graph)

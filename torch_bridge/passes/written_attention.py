@@ -69,6 +69,14 @@ def _origin(node: Any) -> tuple[Any, bool]:
     return node, False
 
 
+def _narrowest(node: Any) -> torch.dtype:
+    """The least dtype that holds a factor's values. A kernel's products are float32 anyway."""
+    moves = flips(node) or reshapes(node) or kind(node) in ("_to_copy", "expand")
+    source = node.args[0] if moves else _source(node)
+    earlier = _narrowest(source) if source and dtype(source).is_floating_point else dtype(node)
+    return earlier if earlier.itemsize < dtype(node).itemsize else dtype(node)
+
+
 def _are_transposes(one: Any, other: Any) -> bool:
     origin, flipped = _origin(one)
     return _origin(other) == (origin, not flipped)
@@ -221,7 +229,8 @@ def fuse_written(softmax: fx.Node, pays: Callable[..., bool]) -> None:
     try:
         match = _Match(softmax)
         factors: list[Any] = [match.query, match.keys, match.value]
-        of = torch.promote_types(dtype(match.query), dtype(match.result or match.grad))
+        of = torch.promote_types(_narrowest(match.query), _narrowest(match.keys))
+        of = torch.promote_types(of, dtype(match.result or match.grad))
         require(all(all(shape(x)) for x in factors) and pays(match.scores, of))
         formula = Reader(softmax, match.path).term(match.path[-1])
         options = {"empty_is_nan": softmax.target is aten._softmax.default, "keep": match.keep}

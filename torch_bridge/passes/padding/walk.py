@@ -9,7 +9,9 @@ from torch import fx
 from torch_bridge.compat import torch_private
 from torch_bridge.ir.graph import SYMBOLIC, Spec, pullback, subgraphs
 from torch_bridge.ir.schemas import schema_of
+from torch_bridge.ops.branching import HOLDERS
 from torch_bridge.ops.registry import REPLACED
+from torch_bridge.passes.padding.bodies import with_padded_bodies
 from torch_bridge.passes.padding.bounds import Size, Unmaskable, is_symbolic
 from torch_bridge.passes.padding.builder import Builder
 from torch_bridge.passes.padding.registry import EVERY, RULES, WHOLE, Rule
@@ -51,31 +53,18 @@ class Walk:
             self.values[node] = self.values[node.args[0]][node.args[1]]  # type: ignore[index]
             return
         p = self.builder
+        held = with_padded_bodies(self, node) if node.target in HOLDERS else None
         p.begin(node)
         p.out = self.true_spec(node.meta["spec"])
         args, kwargs = fx.node.map_aggregate((node.args, node.kwargs), self._argument)
-        result = self._masked(args, kwargs) if self.sizes_of(node) else p.same(*args, **kwargs)
+        if held is not None:
+            result = p.same(*held)
+        else:
+            result = self._masked(args, kwargs) if self.sizes_of(node) else p.same(*args, **kwargs)
         self.values[node] = self._padded(result, p.out)
 
     def _argument(self, value: Any) -> Any:
-        if isinstance(value, fx.Graph):
-            return self._with_numbers(value)
         return self.values[value] if isinstance(value, fx.Node) else self.bounds.size(value)
-
-    def _with_numbers(self, graph: fx.Graph) -> fx.Graph:
-        """A branch or a loop's body, whose symbols have to be pinned."""
-        if any(map(self.sizes_of, graph.nodes)):
-            raise Unmaskable
-        copy = fx.Graph()
-        copy.output(copy.graph_copy(graph, {}))
-        for node in copy.nodes:
-            node.args, node.kwargs = fx.node.map_aggregate(
-                (node.args, node.kwargs),
-                lambda x: x if isinstance(x, fx.Node) else self._argument(x),
-            )
-            if "spec" in node.meta:
-                node.meta["spec"] = self.true_spec(node.meta["spec"])
-        return copy
 
     def _masked(self, args: Any, kwargs: Any) -> Any:
         p, node = self.builder, self.builder.node
