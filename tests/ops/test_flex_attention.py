@@ -4,15 +4,18 @@ Eager PyTorch compiles each call with dynamo, and has no gradients on the CPU. S
 compare with it, and the others with `dense`.
 """
 
+import copy
 import math
 import random
 from unittest import mock
 
+import jax
 import pytest
 import torch
 import transformers
+from every_driver import DRIVERS, Export, Tiny
 from helpers import Lambda, same
-from kernel_cases import attention_of, final_graphs, squares
+from kernel_cases import attention_of, final_graphs, graph_of, squares
 from torch import nn
 from torch._higher_order_ops import scan
 from torch.nn.attention import flex_attention as flex
@@ -26,6 +29,8 @@ from with_gradients import compiled, matches
 
 from torch_bridge import BridgeError
 from torch_bridge.ops.branching import fold
+from torch_bridge.passes.attention import fuse_attention
+from torch_bridge.targets import TARGETS
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without")
 Q, K = 40, 36
@@ -112,10 +117,14 @@ def test_a_mask_from_this_calls_ids():
     assert fast.stats.traces == 1
 
 
-def test_long_attention_has_no_square():
+def test_the_pass_finds_each_formula_that_capture_foresees():
     rng = random.Random(0)
-    check_long(rng.choice(SCORES[1:]), rng.choice(MASKS))
-    check_long(rng.choice(OTHER_SCORES), rng.choice(OTHER_MASKS))
+    for score in [*rng.sample(SCORES, 3), OTHER_SCORES[0]]:
+        with mock.patch("torch_bridge.capture.flex.LONG", 0), attention_of("cpu"):
+            graph = graph_of(attention(score, rng.choice(MASKS)), *inputs())
+            graph = fuse_attention(graph, (), TARGETS["cpu"])
+        assert not squares(graph, Q, K), score
+        assert any(node.target is fold for node in graph.nodes) == (score in OTHER_SCORES)
 
 
 @pytest.mark.sweep
@@ -136,7 +145,7 @@ def test_the_memory_is_linear(score):
     assert memory.temp_size_in_bytes < 2**27  # The scores would take 4 GiB.
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize("long", [0, 2**20])
 def test_against_torchs_own(long):
     model = attention(OTHER_SCORES[0], MASKS[5], scale=0.7, return_aux=AuxRequest(lse=True))
@@ -147,7 +156,7 @@ def test_against_torchs_own(long):
         matches(model, *inputs(), tolerance=1e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize("score", SCORES[:2])
 def test_autocast_and_the_layout_of_the_result(score):
     model, given = attention(score, MASKS[0]), inputs()
@@ -160,7 +169,7 @@ def test_autocast_and_the_layout_of_the_result(score):
         same(compiled(outer)(*given), outer(*given), atol=2e-2, rtol=2e-2)
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize("score", SCORES[:2])
 def test_bfloat16_reaches_splash(score):
     q, k, v, ids = inputs(128, 128)
@@ -194,6 +203,7 @@ def diagonal(mask_mod=None):
     return BlockMask.from_kv_blocks(counts, lists, BLOCK_SIZE=8, mask_mod=mask_mod)
 
 
+@pytest.mark.slow
 def test_lists_of_blocks_count_only_under_torch_compile():
     def causal(b, h, i, j):
         return i >= j
@@ -212,7 +222,7 @@ def test_lists_of_blocks_count_only_under_torch_compile():
         run(fused, lambda: given)
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize("score", [SCORES[0], SCORES[2], OTHER_SCORES[0]])
 def test_padded_sizes(score):
     axes = {0: "batch", 2: "time"}
@@ -234,12 +244,48 @@ def test_padded_sizes(score):
     assert fast.stats.traces == 1 and (used or score in OTHER_SCORES)
 
 
+@pytest.mark.slow
+def test_a_score_function_that_only_seems_to_do_nothing():
+    def forward(x, flag, how=flexible):
+        return how(x, x, x, lambda s, *_: s * 2 if flag else s, lambda b, h, i, j: i >= j)
+
+    fast, x = compiled(forward, strict=False), torch.randn(1, 1, 8, 8)
+    for flag in torch.tensor([False, True]):
+        same(fast(x, flag), forward(x, flag, dense))
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("on_mesh", [False, True])
+@pytest.mark.parametrize("driver", DRIVERS)
+def test_every_driver(driver, on_mesh, tmp_path):
+    if on_mesh and driver is Export:
+        pytest.skip("an export is for one device")
+
+    def attending(how):
+        def extra(model, ids, logits):
+            x = logits.unflatten(-1, (4, 4))  # Within each token, so that a cache has no part.
+            y = how(x, x, x, lambda s, b, h, i, j: s.tanh(), lambda b, h, i, j: i >= j)
+            return how(y, x, x, lambda s, b, h, i, j: s.sin(), lambda b, h, i, j: i != j).flatten(2)
+
+        return extra
+
+    model, ids = Tiny(attending(flexible)), torch.arange(16).view(4, 4) % 7
+    plain = copy.deepcopy(model)
+    plain.extra = attending(dense)
+    options = {"mesh": jax.make_mesh((2,), ("data",))} if on_mesh else {}
+    with mock.patch("torch_bridge.capture.flex.LONG", 0), attention_of("cpu"):
+        run = driver(model, tmp_path / "export", strict=True, **options)
+        for _ in range(2):
+            same(run(ids), run.eager(plain, ids))
+
+
+@pytest.mark.slow
 def test_an_index_out_of_range():
     with pytest.raises(IndexError, match="index 3"):
         compiled(attention("s + ids[h, j]", MASKS[0]))(*inputs())
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_inside_a_scan_over_layers():
     def model(how, loop):
         def forward(x, weights):
@@ -259,7 +305,7 @@ def test_inside_a_scan_over_layers():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["Llama", "Gemma2"])
+@pytest.mark.parametrize("kind", ["Gemma2", pytest.param("Llama", marks=pytest.mark.sweep)])
 def test_transformers(kind):
     config = getattr(transformers, f"{kind}Config")(
         vocab_size=32, hidden_size=32, intermediate_size=32, num_hidden_layers=2, head_dim=8,

@@ -12,8 +12,9 @@ import optax
 import pytest
 import torch
 import torch.nn.functional as F
-from every_driver import DRIVERS, Export, Tiny
+from every_driver import DRIVERS, Export, Tiny, Training
 from helpers import Lambda, as_torch, same
+from other_targets import ACCELERATORS, running_as
 from torch import nn
 from torch._higher_order_ops import associative_scan, scan
 from torch._higher_order_ops import map as map_rows
@@ -82,7 +83,7 @@ def test_the_program_does_not_grow_with_the_length():
     assert short.count("\n") == long.count("\n")
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize("dim, reverse", [(0, True), (1, False), (-1, True)])
 def test_against_torchs_own_loops(dim, reverse):
     def forward(self, x, z):
@@ -151,6 +152,7 @@ def test_more_turns_than_the_kept_states_can_halve(monkeypatch):
     follows(forward, torch.randn(3))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["scan", "while_loop"])
 def test_each_turn_draws_its_own_numbers_and_backward_has_the_same(kind):
     def forward(x):
@@ -229,6 +231,7 @@ class Halved(torch.autograd.Function):
         ),
     ],
 )
+@pytest.mark.slow
 def test_autograd_in_the_body_is_torchs(step):
     def forward(self, loops, xs):
         return loops.scan(lambda s, x: (step(self.net, s + x), s * 2), xs[0], xs)
@@ -236,6 +239,7 @@ def test_autograd_in_the_body_is_torchs(step):
     follows(forward, torch.randn(3, 3))
 
 
+@pytest.mark.slow
 def test_a_checkpoint_around_a_loop():
     def forward(self, loops, xs):
         return checkpoint(
@@ -245,6 +249,7 @@ def test_a_checkpoint_around_a_loop():
     follows(forward, torch.randn(3, 2, 3))
 
 
+@pytest.mark.slow
 def test_python_can_read_what_a_loop_gave():
     def forward(self, loops, xs):
         total = sum(x.sum() for x in nested(self, loops, xs))
@@ -253,6 +258,7 @@ def test_python_can_read_what_a_loop_gave():
     follows(forward, torch.randn(2, 2, 3), strict=False, grad=False)
 
 
+@pytest.mark.slow
 def test_a_body_that_reads_values_is_unrolled():
     def forward(self, loops, xs):
         return loops.map(lambda x: self.net(x) if x[0] > 0 else x * 2, xs)
@@ -260,6 +266,7 @@ def test_a_body_that_reads_values_is_unrolled():
     follows(forward, torch.tensor([[1.0, 2, 3], [-1, 2, 3]]), strict=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("turns", [0, 2])
 def test_a_python_counter_is_unrolled(turns):
     def forward(self, loops, x):
@@ -289,6 +296,7 @@ def test_a_second_derivative_is_refused(kind):
         compiled(forward)(torch.randn(3, requires_grad=True))
 
 
+@pytest.mark.slow
 def test_associative_scan():
     def combine(left, right):
         return left[0] * right[0], left[1] * right[0] + right[1]
@@ -353,7 +361,7 @@ def refining(loops):
     return refine
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize("on_mesh", [False, True])
 @pytest.mark.parametrize("driver", DRIVERS)
 def test_every_driver(driver, on_mesh, tmp_path):
@@ -362,7 +370,7 @@ def test_every_driver(driver, on_mesh, tmp_path):
     model, ids = (
         Tiny(refining(Torch)),
         torch.arange(16).view(4, 4) % 7,
-    )  # Loops that XLA calls small.
+    )
     plain = copy.deepcopy(model)
     plain.extra = refining(Python)
     options = {"mesh": jax.make_mesh((2,), ("data",))} if on_mesh else {}
@@ -380,7 +388,7 @@ def test_an_export_of_any_length(tmp_path):
     same(as_torch(load(tmp_path / "export")(xs.numpy())[1]), plain(xs)[1].detach())
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_jaxs_gradient_inside_shard_map():
     plain, fast = twins(pooled)
     (apply, params, buffers), xs = to_jax(fast), torch.randn(3, 4, 3, requires_grad=True)
@@ -402,3 +410,21 @@ def test_accumulation():
     loss(want, xs).backward()
     fast.train_step(loss, optax.sgd(1.0), accumulate=2)(xs)
     same(as_torch(fast.params["net.weight"]), (want.net.weight - want.net.weight.grad).detach())
+
+
+@pytest.mark.slow
+def test_small_nested_loops_in_a_train_step():
+    """With XLA's region analysis, the gradients were off by a few per cent."""
+    model, ids = Tiny(refining(Torch)), torch.arange(16).view(4, 4) % 7
+    plain = copy.deepcopy(model)
+    plain.extra = refining(Python)
+    run = Training(model, None, strict=True)
+    for _ in range(2):
+        same(run(ids), run.eager(plain, ids))
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("platform", ACCELERATORS)
+def test_in_an_accelerators_types(platform):
+    with running_as(platform):
+        follows(nested, torch.randn(3, 2, 3), tolerance=1e-4)

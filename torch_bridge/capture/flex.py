@@ -121,14 +121,17 @@ class _Call:
 
         block, sizes = Block(recorder), (*query.shape[:3], self.key.shape[2])
         blank = torch.zeros(sizes, dtype=_wide(query), device=query.device)
+        scores = None if are_active() else recorder.node(blank)
         with block.recording():
             places = self.places(query, rows)
-            results = _mapped(score_mod, places, blank), _mapped(self.mask_mod, places)
-        if are_active():
-            return same[0], True
+            changed, mask = _mapped(score_mod, places, blank), _mapped(self.mask_mod, places)
+        if scores is None:
+            return False, True
+        is_plain = same[0] and recorder.node(blank) is scores and mask.dtype == torch.bool
         trains = torch.is_grad_enabled() and (query.requires_grad or self.key.requires_grad)
-        nodes = recorder.nodes([blank, *results])
-        return same[0], is_formula(block.nodes, *nodes, trains, results[0].requires_grad)
+        nodes = scores, recorder.node(changed), recorder.node(mask)
+        has_formula = is_formula(block.nodes, *nodes, trains, changed.requires_grad)
+        return is_plain and not block.guesses, has_formula
 
 
 def _wide(query: Tensor) -> torch.dtype:

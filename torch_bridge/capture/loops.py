@@ -213,7 +213,7 @@ def while_loop(
     with resumed(interceptor):
         go = test(*state, *extra)
     if all(isinstance(x, Tensor) for x in (go, *state)) and not are_active():
-        body, outer, *_ = _traced(interceptor, turn, state, ())
+        body, outer, _leaves, _layout = _traced(interceptor, turn, state, ())
         if body is not None and spec_of(body.results) == [spec_of(go)]:
             last = _Loop.apply(body, recorder.node(go), *state, *outer)
             return pytree.tree_unflatten(last, layouts[0])

@@ -19,7 +19,8 @@ def models_loop() -> Any:
 
 def has_models_loop(jaxpr: Any) -> bool:
     """Whether a jaxpr, closed or not, has one at any depth."""
-    pending, seen = [jaxpr], set()
+    pending = [jaxpr]
+    seen: set[Any] = set()
     while pending:
         for equation in pending.pop().eqns:
             is_loop = equation.primitive.name in ("scan", "while")
