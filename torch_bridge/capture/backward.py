@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -35,19 +35,25 @@ class Backward:
     )  # A driver's, of the forward pass.
 
 
+def nodes_under(outputs: Sequence[torch.Tensor]) -> Iterator[Any]:
+    """The nodes of autograd's graph."""
+    seen: set[Any] = {output.grad_fn for output in outputs} - {None}
+    pending = list(seen)
+    while pending:
+        yield (node := pending.pop())
+        following = {edge for edge, _ in node.next_functions if edge is not None} - seen
+        seen |= following
+        pending += following
+
+
 def leaves_under(outputs: Sequence[torch.Tensor], first: int) -> list[Any] | None:
     """The leaves of autograd's graph, or None if it has a node with a number below `first`."""
-    seen: set[Any] = {output.grad_fn for output in outputs} - {None}
-    pending, leaves = list(seen), []
-    while pending:
-        node = pending.pop()
+    leaves = []
+    for node in nodes_under(outputs):
         if hasattr(node, "variable"):
             leaves.append(node)
         elif torch_private.node_number(node)() < first:
             return None
-        following = {edge for edge, _ in node.next_functions if edge is not None} - seen
-        seen |= following
-        pending += following
     return leaves
 
 
@@ -64,7 +70,7 @@ def record(
         blank = recorder.blank(output.shape, None, output.dtype, output.device)
         cotangents.append(recorder.bind(blank, recorder.placeholder((COTANGENT, position), blank)))
     found: list[tuple[torch.Tensor, torch.Tensor]] = []
-    hooks = [_divert(node, found) for node in _real_leaves(tracer, list(outputs.values()), first)]
+    hooks = [_divert(node, found) for node in real_leaves(tracer, list(outputs.values()), first)]
     totals: dict[int, fx.Node] = {}
 
     def note_total(position: int, marks: dict[str, bool], gradient: torch.Tensor | None) -> None:
@@ -96,7 +102,7 @@ def record(
     return {n: recorder.node(grad) for n, grad in gradients.items() if grad is not None}, totals
 
 
-def _real_leaves(tracer: Tracer, outputs: Sequence[torch.Tensor], first: int) -> set[Any]:
+def real_leaves(tracer: Tracer, outputs: Sequence[torch.Tensor], first: int) -> set[Any]:
     """`Function.apply` is no torch function, so parameters reach it without their stand-ins."""
     if (leaves := leaves_under(outputs, first)) is None:
         raise Untraceable("an autograd.Function takes a tensor computed before the call")
@@ -107,7 +113,7 @@ def require_reached_through_stand_ins(
     tracer: Tracer, outputs: Sequence[torch.Tensor], inputs: Iterable[torch.Tensor]
 ) -> None:
     """For `torch.autograd.grad` inside a call, which would miss what reaches a real parameter."""
-    real = {id(leaf.variable) for leaf in _real_leaves(tracer, outputs, 0)}
+    real = {id(leaf.variable) for leaf in real_leaves(tracer, outputs, 0)}
     if not real.isdisjoint(map(id, inputs)):
         raise Untraceable("torch.autograd.grad asks for a parameter of an autograd.Function")
 

@@ -49,6 +49,10 @@ def draw_seed(generator: torch.Generator | None = None) -> np.ndarray:
     return np.array(words, np.uint32)
 
 
+# Records a backward pass of another kind, from the outputs that require a gradient, by position.
+OwnBackward = Callable[[Tracer, "Trace", Mapping[int, torch.Tensor]], None]
+
+
 @dataclasses.dataclass
 class Request:
     """What to capture. Inputs are numbered: the arguments' tensors, then the surroundings'."""
@@ -65,6 +69,7 @@ class Request:
     agreed: Callable[[np.ndarray], np.ndarray] = lambda seed: seed  # One seed for all processes.
     # By the place of its token, the name of the symbol that stands for an attribute.
     attributes: Mapping[int, str] = dataclasses.field(default_factory=dict)
+    backward: OwnBackward | None = None
 
 
 @dataclasses.dataclass
@@ -201,12 +206,17 @@ def _record(request: Request, recorder: Recorder, real: list[Any], witness: Witn
                 raise interceptor.refusal
             with torch_private.no_function_modes():
                 trace, outputs = _finish(tracer, returned, watched, snapshot)
-            if outputs.differentiable:
-                interceptor.in_backward = True
+            if outputs.differentiable or request.backward:
+                interceptor.in_backward, recorder.is_limited = True, False
                 claims = witness.claims(objects)
                 after_forward = Snapshot(watched, surroundings.global_names, claims)
-                training = request.model.training
-                trace.backward = _record_backward(tracer, outputs, first_autograd_node, training)
+                if request.backward:
+                    request.backward(tracer, trace, outputs.differentiable)
+                else:
+                    training = request.model.training
+                    trace.backward = _record_backward(
+                        tracer, outputs, first_autograd_node, training
+                    )
                 if after_forward.changes():
                     raise Untraceable("a backward hook or function changes Python objects")
             trace.strays = inputs.real[inputs.first_stray :]
@@ -247,7 +257,6 @@ def _record_backward(
     tracer: Tracer, outputs: Outputs, first_autograd_node: int, training: bool
 ) -> Backward:
     recorder, inputs = tracer.recorder, tracer.inputs
-    recorder.is_limited = False
     recorder.origin = functools.partial(recorder.origin, repeats={})
     last = next(iter(reversed(recorder.graph.nodes)))
     writes = [len(cell.regions) for cell in inputs.cells.values()]

@@ -6,6 +6,7 @@ Such a function becomes one node, and its gradient is that of its JAX rule.
 import functools
 import types
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -38,6 +39,7 @@ FUNCTIONS: dict[Any, Any] = {
     aten.scaled_dot_product_attention.default: aten.scaled_dot_product_attention,
     **{form: packet for packet in RECURRENT for form in (packet.input, packet.data)},
 }
+_ONCE = (aten.ctc_loss.Tensor, aten.ctc_loss.IntList)  # As in PyTorch.
 _GATES = {aten.lstm: 4, aten.gru: 3}
 
 
@@ -141,21 +143,48 @@ class _Whole(torch.autograd.Function):
             guessed = operator in FROM_VALUES and recorder.node(args[1]).meta["varies"]
             result = tracer.record(operator, args, kwargs, result, guessed)
         node = alias_of(tensors_in(result)[0]).node
-        ctx.node = node if node.target is operator else node.args[0]
-        ctx.tracer, ctx.blanks = tracer, [(t.shape, None, t.dtype, t.device) for t in tensors]
+        _remember(ctx, tracer, node if node.target is operator else node.args[0], tensors)
         return result
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> Any:
-        tracer, node, recorder = ctx.tracer, ctx.node, ctx.tracer.recorder
-        if torch.is_grad_enabled():
-            raise Untraceable(f"create_graph=True reaches the operator at {node.meta['where']}")
         needed = ctx.needs_input_grad[3:]
+        if torch.is_grad_enabled() and ctx.node.target in _ONCE:
+            raise Untraceable(f"create_graph=True reaches ctc_loss at {ctx.node.meta['where']}")
+        gradients = iter(_Pullback.apply(ctx, needed, cotangents, *ctx.histories, *cotangents))
+        return None, None, None, *(next(gradients) if need else None for need in needed)
+
+
+class _Pullback(_Whole):
+    """The gradient of a whole operator is one too, and so has a gradient of its own."""
+
+    @staticmethod
+    def forward(ctx: Any, of: Any, needed: Any, cotangents: Any, *tensors: Any) -> Any:  # type: ignore[override]
+        tracer, node, recorder = of.tracer, of.node, of.tracer.recorder
         wanted = [number for number, need in enumerate(needed) if need]
         meta = {"stream": node.meta["stream"]} if "stream" in node.meta else {}
         with tracer.paused():
             recorder.here = {name: node.meta[name] for name in ("where", "scope")}
-            blanks = [recorder.blank(*ctx.blanks[number]) for number in wanted]
+            blanks = tuple(recorder.blank_like(tensors[number]) for number in wanted)
             args = node.target, node.args, node.kwargs, list(cotangents), wanted
-            gradients = iter(tracer.record(pullback, args, {}, blanks, **meta))
-        return None, None, None, *(next(gradients) if need else None for need in needed)
+            gradients = tracer.record(pullback, args, {}, blanks, **meta)
+        _remember(ctx, tracer, alias_of(gradients[0]).node.args[0], tensors)
+        return gradients
+
+
+class _History(torch.autograd.Function):
+    """A tensor's present history without its value, which a checkpoint would compute again."""
+
+    @staticmethod
+    def forward(ctx: Any, recorder: Recorder, tensor: torch.Tensor) -> Any:
+        return recorder.blank(tensor.shape, None, tensor.dtype, tensor.device)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Any) -> Any:
+        return None, gradient
+
+
+def _remember(ctx: Any, tracer: Tracer, node: Any, tensors: Sequence[torch.Tensor]) -> None:
+    ctx.tracer, ctx.node = tracer, node
+    with torch_private.no_function_modes(), torch.enable_grad():
+        ctx.histories = [_History.apply(tracer.recorder, tensor) for tensor in tensors]

@@ -199,8 +199,6 @@ def test_clear_errors():
         apply({}, buffers, x)
     with pytest.raises(BridgeError, match=r"shape \(8,\)"):
         apply(params | {"0.bias": jnp.ones(1)}, buffers, x)
-    with pytest.raises(BridgeError, match="only once"):
-        jax.hessian(lambda x: apply(params, buffers, x)[0].sum())(x)
     with pytest.raises(BridgeError, match="needs the value"):
         to_jax(Lambda(lambda m, x: x if x.sum() > 0 else -x))[0]({}, {}, x)
     with pytest.raises(BridgeError, match="32 bits"):

@@ -1,18 +1,25 @@
 """One call of a module on arrays that may be tracers. Nothing of the module changes."""
 
+import contextlib
 import dataclasses
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import torch
+from torch import fx
 
+from torch_bridge.capture import repeated
 from torch_bridge.capture.inputs import Form
-from torch_bridge.capture.trace import Trace
+from torch_bridge.capture.repeated import Slots
+from torch_bridge.capture.trace import OwnBackward, Request, Trace
+from torch_bridge.capture.tracer import Tracer
+from torch_bridge.compat import jax_tracers
 from torch_bridge.drivers.functional import state
 from torch_bridge.drivers.functional.differentiable import Differentiable
+from torch_bridge.drivers.functional.graphs import carriers
 from torch_bridge.drivers.functional.pytrees import register_classes
 from torch_bridge.errors import BridgeError, BridgeWarning, Untraceable
 from torch_bridge.ir.dtypes import torch_dtype
@@ -43,8 +50,10 @@ def make_pure_call(
             arrays[sources[id(tensor)]] = state.to_array(array, "an entry of the state")
         dtypes = tuple((number, torch_dtype(array.dtype)) for number, array in arrays.items())
         call.key, call.loose = call.key._replace(dtypes=dtypes), range(call.given)
-        call.finds_symbols = not arguments.traced  # Else the caller's program has their shapes.
         call.tracers = {number for number, array in arrays.items() if _may_have_gradient(array)}
+        # Padding serves a plain call or gradient. Else the caller's program has the shapes.
+        is_plain = all(jax_tracers.is_in_plain_gradient(arrays[n]) for n in call.tracers)
+        call.finds_symbols = is_plain and not arguments.traced
         variant = _PureVariant.serve(call, lambda variant: variant)
         variant.method = method
         for number in variant.function.sources:
@@ -82,6 +91,15 @@ def _may_have_gradient(array: Any) -> bool:
 
 class _PureCall(Call):
     tracers: set[int]  # The inputs that JAX may go on to differentiate.
+    backward: OwnBackward | None = None
+
+    def capture(self, request: Request) -> Trace:
+        return super().capture(dataclasses.replace(request, backward=self.backward))
+
+    def inputs_of_leaves(self) -> dict[int, int]:
+        """Tied tensors are several leaves, and one input."""
+        sources = self.sources()
+        return {n: sources[id(tensor)] for n, tensor in enumerate(self.scan.tensors, self.given)}
 
 
 class _PureVariant(Variant):
@@ -103,7 +121,7 @@ class _PureVariant(Variant):
         self.overlap = None  # Arrays are values, which a write to another does not reach.
         self._dtypes |= trace.retyped
         self._random = is_random(trace.graph)
-        self.function = Differentiable(trace, call.core.compiler, self._recapture)
+        self.function = Differentiable(trace, call.core.compiler, self)
         replaced = [number for number in self._dtypes if number >= call.given]
         state.refuse_stale_views(call, self.function.sources, replaced)
         self._written = {w.source: w.position for w in trace.writes if w.source >= call.given}
@@ -150,10 +168,11 @@ class _PureVariant(Variant):
         _require_known_sizes(found)
         return found
 
-    def _recapture(self, wanted: Collection[int]) -> tuple[Trace, dict[int, int]]:
+    @contextlib.contextmanager
+    def _again(self) -> Iterator["_PureCall"]:
         enabled, dtype = self._autocast
         with self._core.lock, torch.enable_grad(), torch.autocast("cpu", dtype, enabled):
-            call = Call(self._core, self.method, self._arguments)
+            call = _PureCall(self._core, self.method, self._arguments)
             call.loose = ()
             if call.scan.state.tokens != self._state.tokens:
                 raise BridgeError(
@@ -161,10 +180,30 @@ class _PureVariant(Variant):
                     "that it now differentiates. Leave the model as it is until JAX has finished, "
                     "and make a new jax.jit function after a change"
                 )
-            sources = call.sources()
-            leaves = enumerate(call.scan.tensors, call.given)
+            yield call
+
+    def with_gradients(self, wanted: Collection[int]) -> tuple[Trace, dict[int, int]]:
+        with self._again() as call:
             found = self._capture(call, wanted) if self._wanted is None else self.trace
-            return found, {n: sources[id(t)] for n, t in leaves}
+            return found, call.inputs_of_leaves()
+
+    def repeated(self, slots: Slots) -> tuple[fx.Graph, list[Any]]:
+        found = []
+
+        def record(tracer: Tracer, trace: Trace, outputs: Mapping[int, torch.Tensor]) -> None:
+            numbered = {n: outputs[at] for n, at in enumerate(carriers(trace)) if at in outputs}
+            try:
+                found.append(repeated.record(tracer, numbered, slots, call.inputs_of_leaves()))
+            except Exception as error:
+                raise BridgeError(
+                    f"PyTorch cannot take a derivative of order {len(slots) - 1} of the model: "
+                    f"{error}"
+                ) from error
+
+        with self._again() as call:
+            call.backward = record
+            self._capture(call, {key for keys in slots[1:] for key in keys if type(key) is int})
+        return found[-1]
 
     def _keep(self, call: Call, effect: Effect, target: Any) -> None:
         """`self.mean = new` changes the state as `self.mean.copy_(new)` does."""
