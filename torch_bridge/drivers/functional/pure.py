@@ -247,6 +247,12 @@ class _PureVariant(Variant):
             read.update({number: trimming.padded(read[number], shape)} if number in read else {})
         sizes = {(SIZE, name): value for name, value in call.point.items()}
         outputs = self.function(read, key if self._random else None, sizes)
+        written = {write.source for write in self.trace.writes}
+        for result in self.trace.results:  # An input that is returned as it is has no history.
+            if result.same_as in read and result.same_as not in written:
+                outputs[result.position] = read[result.same_as].astype(
+                    outputs[result.position].dtype
+                )
         changed = {
             source: still(outputs[position]) if source in self._written else outputs[position]
             for source, position in self._changes.items()
