@@ -181,6 +181,7 @@ def test_the_first_bad_index_is_reported_even_if_the_result_is_unused():
         fast(torch.ones(3), torch.tensor([0, 7, 9]))
 
 
+@pytest.mark.slow
 def test_a_counter_is_an_index():
     def forward(self, loops, x):
         def step(n, y):
@@ -204,7 +205,9 @@ def _after_a_write(y, n):
     return y + row
 
 
-@pytest.mark.parametrize("change", [_through_the_view, _after_a_write])
+@pytest.mark.parametrize(
+    "change", [pytest.param(_through_the_view, marks=pytest.mark.slow), _after_a_write]
+)
 def test_a_row_at_a_counter_is_still_a_view(change):
     def forward(self, loops, x):
         def step(state, _):
@@ -286,14 +289,43 @@ def test_a_tensor_cannot_leave_the_body_by_a_side_door():
         compiled(forward)(torch.randn(3, 2))
 
 
-@pytest.mark.parametrize("kind", ["map", "cond"])
-def test_a_second_derivative_is_refused(kind):
+@pytest.mark.slow
+@pytest.mark.parametrize("order", [2, pytest.param(3, marks=pytest.mark.sweep)])
+def test_higher_derivatives_of_a_scan(order):
+    def forward(self, loops, xs):
+        def step(state, x):
+            rows = loops.map(lambda row: self.net(row * state[0]).sin(), x)
+            return (rows * state).cos(), rows * x
+
+        y = sum(part.sum() for part in loops.scan(step, xs[0] * 2, xs))
+        for _ in range(order - 1):
+            y = torch.autograd.grad(y, xs, create_graph=True)[0].sin().sum()
+        return y
+
+    follows(forward, torch.randn(3, 2, 3), tolerance=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["while_loop", "cond"])
+def test_other_second_derivatives_are_refused(kind):
     def forward(x):
-        y = map_rows(torch.sin, x) if kind == "map" else torch.cond(x[0] > 0, x.sin, x.cos)
+        if kind == "cond":
+            y = torch.cond(x[0] > 0, x.sin, x.cos)
+        else:
+            (y,) = torch.while_loop(lambda x: x[0] > 9, lambda x: (x / 2,), (x,))
         return x + torch.autograd.grad(y.sum(), x, create_graph=True)[0]
 
-    with pytest.raises(BridgeError, match="create_graph"):
+    with pytest.raises(BridgeError, match=rf"create_graph.*{kind} at .*test_loops"):
         compiled(forward)(torch.randn(3, requires_grad=True))
+
+
+@pytest.mark.slow
+def test_the_rows_may_change_after_the_loop():
+    def forward(self, loops, xs):
+        xs = xs * 2
+        ys = loops.map(lambda x: self.net(x + 1).sin(), xs)
+        return ys * xs.add_(1)
+
+    follows(forward, torch.randn(3, 3))
 
 
 @pytest.mark.slow

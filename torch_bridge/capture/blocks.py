@@ -202,15 +202,12 @@ def gradients(
     block: Block, outputs: Sequence[Tensor], cotangents: Sequence[Tensor], leaves: Sequence[Tensor]
 ) -> list[Tensor]:
     """Record autograd's backward pass into a block. What it does not reach gets zeros."""
-    where = block.recorder.origin()["where"]
-    if torch.is_grad_enabled():
-        raise Untraceable(f"create_graph=True reaches a branch or a loop, at {where}")
     pairs = [pair for pair in zip(outputs, cotangents) if pair[0].requires_grad]
     found: Any = [None] * len(leaves)
     with block.recording():
         if pairs and leaves:
             found = torch_private.run_backward(
-                *zip(*pairs), True, False, tuple(leaves),
+                *zip(*pairs), True, torch.is_grad_enabled(), tuple(leaves),
                 allow_unreachable=True, accumulate_grad=False,
             )  # fmt: skip
         found = [zeros_for(leaf) if one is None else one for leaf, one in zip(leaves, found)]

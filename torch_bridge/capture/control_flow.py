@@ -16,6 +16,7 @@ from torch_bridge.capture.tracer import Tracer
 from torch_bridge.capture.transforms import are_active
 from torch_bridge.compat import torch_private
 from torch_bridge.compat.torch_private import pytree
+from torch_bridge.errors import Untraceable
 from torch_bridge.ir.graph import spec_of
 from torch_bridge.ir.schemas import tensors_in
 from torch_bridge.ops.branching import branch
@@ -41,12 +42,15 @@ class _Cond(torch.autograd.Function):
     def forward(ctx: Any, traced: Any, *outer: Tensor) -> Any:
         ctx.traced = tracer, which, blocks, results, _ = traced
         outputs = _emit_branch(tracer, which, blocks, results)
+        ctx.where = tracer.recorder.here["where"]
         constant = [not (no.requires_grad or yes.requires_grad) for no, yes in zip(*results)]
         ctx.mark_non_differentiable(*(output for output, c in zip(outputs, constant) if c))
         return outputs
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor) -> Any:
+        if torch.is_grad_enabled():
+            raise Untraceable(f"create_graph=True reaches the torch.cond at {ctx.where}")
         tracer, which, forward_blocks, results, leaves = ctx.traced
         blocks = [block.continued() for block in forward_blocks]
         found = [gradients(b, outputs, cotangents, leaves) for b, outputs in zip(blocks, results)]

@@ -24,6 +24,7 @@ from torch_bridge.capture.blocks import (
 from torch_bridge.capture.transforms import are_active
 from torch_bridge.compat import torch_higher_order
 from torch_bridge.compat.torch_private import pytree
+from torch_bridge.errors import Untraceable
 from torch_bridge.ir.graph import spec_of
 from torch_bridge.ir.schemas import map_tensors, tensors_in
 from torch_bridge.ops.branching import fold, loop, unwind
@@ -45,19 +46,31 @@ class _Body:
     leaves: list[Tensor]  # For the outer tensors that it uses and that require a gradient.
     after: list[Tensor]
     results: list[Tensor]
+    reverse: bool = False
 
     def graph(self, outputs: list[Tensor]) -> tuple[fx.Graph, list[fx.Node]]:
         nodes = self.block.recorder.nodes
         return self.block.graph(nodes(outputs), nodes([*self.state, *self.rows]))
 
-    def backward(self, of_state: Sequence[Tensor], of_results: Sequence[Tensor]) -> "_Backward":
-        """The turn's backward pass, given the gradients of the last state and of all results."""
+    def backward(
+        self, of_state: Sequence[Any], of_results: Sequence[Any]
+    ) -> tuple["_Body", list[Tensor], list[Tensor]]:
+        """The turn's backward pass, its first state, and the stacks that it reads after our inputs.
+
+        Its state is the gradients of our state, and then the sums for the outer tensors.
+        `of_results` may go on with the gradients of the states that all turns began with.
+        """
         recorder, block = self.block.recorder, self.block.continued()
         moving = [at for at, x in enumerate(self.state) if x.requires_grad]
-        start = [*(of_state[at] for at in moving), *map(zeros_for, self.leaves)]
-        given = [(x, stack) for x, stack in zip(self.results, of_results) if x.requires_grad]
-        carried = [slot_for(recorder, x) for x in start]
-        parts = [slot_for(recorder, stack[0]) for _, stack in given]
+        start = [
+            zeros_for(self.state[at]) if of_state[at] is None else of_state[at] for at in moving
+        ]
+        start += map(zeros_for, self.leaves)
+        pairs = zip([*self.results, *self.state], of_results)
+        given = [(x, stack) for x, stack in pairs if x.requires_grad and stack is not None]
+        firsts = [*start, *(stack[0] for _, stack in given)]
+        slots = [slot_for(recorder, x).requires_grad_(torch.is_grad_enabled()) for x in firsts]
+        carried, parts = slots[: len(start)], slots[len(start) :]
         outputs = [*(self.after[at] for at in moving), *(x for x, _ in given)]
         leaves = [*(self.state[at] for at in moving), *self.leaves]
         leaves += [x for x in self.rows if x.requires_grad]
@@ -65,9 +78,10 @@ class _Body:
         with block.recording():
             for at in range(len(moving), len(start)):
                 found[at] = carried[at] + found[at]
-        slots = recorder.nodes([*carried, *self.state, *self.rows, *parts])
-        graph, constants = block.graph(recorder.nodes(found), slots)
-        return _Backward(block, graph, constants, start, [stack for _, stack in given], found)
+        rows = [*self.state, *self.rows, *parts]
+        after, results = found[: len(start)], found[len(start) :]
+        back = _Body(block, carried, rows, self.leaves, after, results, not self.reverse)
+        return back, start, [stack for _, stack in given]
 
     def spread(self, found: Sequence[Tensor]) -> list[Tensor | None]:
         """The results of the backward loop, as the gradients of state, outer tensors and rows."""
@@ -76,20 +90,16 @@ class _Body:
         return [next(given) if x.requires_grad else None for x in inputs]
 
 
-@dataclasses.dataclass
-class _Backward:
-    """A body whose state is the gradients of the forward state, and the sums for outer tensors."""
-
-    block: Block
-    graph: fx.Graph  # Of its state, the forward turn's inputs, a row of each stack, and constants.
-    constants: list[fx.Node]
-    start: list[Tensor]
-    stacks: list[Tensor]
-    outputs: list[Tensor]
+def _fold(body: _Body, state: Any, outer: Any, rows: Any) -> tuple[Tensor, ...]:
+    """The last state and the stacked results."""
+    others = [*outer, *rows]
+    keeps = torch.is_grad_enabled() and any(x.requires_grad for x in (*state, *others))
+    others = [x.clone() for x in others] if keeps else others  # The model may write to them later.
+    return _Fold.apply(body, keeps, *state, *others)[: len(state) + len(body.results)]
 
 
 class _Fold(torch.autograd.Function):
-    """The forward pass keeps the state of each turn, and nothing else."""
+    """It keeps only the state of each turn. Its gradient is another, so it has one of any order."""
 
     @staticmethod
     def forward(ctx: Any, body: _Body, keeps: bool, *tensors: Tensor) -> Any:
@@ -99,22 +109,19 @@ class _Fold(torch.autograd.Function):
         graph, constants = body.graph([*body.after, *stacked])
         blanks = [blank_for(recorder, x) for x in state]
         blanks += [blank_for(recorder, x, rows[0].shape[0]) for x in stacked]
-        args = graph, recorder.nodes(state), recorder.nodes(rows), constants, False, None
+        args = graph, recorder.nodes(state), recorder.nodes(rows), constants, body.reverse, None
         outputs = emit(recorder, fold, args, blanks, [body.block])
-        end = count + len(body.results)
-        ctx.body, ctx.length = body, rows[0].shape[0]
-        ctx.rows = recorder.nodes([*outputs[end:], *rows])
-        return outputs[:end]
+        ctx.body, ctx.outer, ctx.rows = body, tensors[count : count + len(body.leaves)], rows
+        ctx.save_for_backward(*outputs[count + len(body.results) :])
+        ctx.set_materialize_grads(False)
+        return outputs
 
     @staticmethod
-    def backward(ctx: Any, *cotangents: Tensor) -> Any:
-        body, recorder, count = ctx.body, ctx.body.block.recorder, len(ctx.body.state)
-        back = body.backward(cotangents[:count], cotangents[count:])
-        blanks = [blank_for(recorder, x) for x in back.start]
-        blanks += [blank_for(recorder, x, ctx.length) for x in back.outputs[len(blanks) :]]
-        rows = [*ctx.rows, *recorder.nodes(back.stacks)]
-        args = back.graph, recorder.nodes(back.start), rows, back.constants, True, None
-        return None, None, *body.spread(emit(recorder, fold, args, blanks, [back.block]))
+    def backward(ctx: Any, *cotangents: Any) -> Any:
+        body, history, count = ctx.body, ctx.saved_tensors, len(ctx.body.state)
+        back, start, stacks = body.backward(cotangents[:count], cotangents[count:])
+        found = _fold(back, start, ctx.outer, [*history, *ctx.rows, *stacks])
+        return None, None, *body.spread(found)
 
 
 class _Loop(torch.autograd.Function):
@@ -128,17 +135,19 @@ class _Loop(torch.autograd.Function):
         blanks.append(recorder.blank((), None, torch.int32, state[0].device))
         ctx.body, ctx.start = body, recorder.nodes(state)
         *last, turns = emit(recorder, loop, (go, graph, ctx.start, constants), blanks, [body.block])
-        ctx.turns = recorder.node(turns)
+        ctx.turns, ctx.where = recorder.node(turns), recorder.here["where"]
         return tuple(last)
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor) -> Any:
+        if torch.is_grad_enabled():
+            raise Untraceable(f"create_graph=True reaches the while_loop at {ctx.where}")
         body, recorder = ctx.body, ctx.body.block.recorder
-        back = body.backward(cotangents, ())
+        back, start, _ = body.backward(cotangents, ())
         again = dataclasses.replace(body, block=body.block.continued())
-        graphs, constants = zip(again.graph(body.after), (back.graph, back.constants))
-        args = ctx.turns, list(graphs), [ctx.start, recorder.nodes(back.start)], list(constants)
-        blanks = [blank_for(recorder, x) for x in back.start]
+        graphs, constants = zip(again.graph(body.after), back.graph(back.after))
+        args = ctx.turns, list(graphs), [ctx.start, recorder.nodes(start)], list(constants)
+        blanks = [blank_for(recorder, x) for x in start]
         return None, None, *body.spread(emit(recorder, unwind, args, blanks, [back.block]))
 
 
@@ -167,9 +176,7 @@ def folded(
     if not are_active() and all(x.shape[0] == length for x in rows):
         body, outer, leaves, layout = _traced(interceptor, function, state, rows)
         if body is not None:
-            inputs = *state, *outer, *rows
-            keeps = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
-            outputs = iter(_Fold.apply(body, keeps, *inputs))
+            outputs = iter(_fold(body, state, outer, rows))
             leaves = [next(outputs) if isinstance(x, Tensor) else x for x in leaves]
             return pytree.tree_unflatten(leaves, layout)
     turns = []
