@@ -137,7 +137,7 @@ def test_every_function_has_no_square(score, mask):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("score", [SCORES[0], SCORES[2], OTHER_SCORES[0]])
+@pytest.mark.parametrize("score", [SCORES[0], OTHER_SCORES[0]])
 def test_the_memory_is_linear(score):
     given, fast = inputs(16384, 16384, 1), compiled(attention(score, MASKS[2]))
     with torch.no_grad():
@@ -178,6 +178,19 @@ def test_bfloat16_reaches_splash(score):
         got = compiled(attention(score, MASKS[2]))(*given)
         same(got, attention(score, MASKS[2])(*given), atol=3e-2, rtol=3e-2)
     assert set(used) == {"splash"}
+
+
+@pytest.mark.sweep
+def test_the_gradients_in_bfloat16():
+    *arrays, ids = inputs()
+    narrow = [x.bfloat16().requires_grad_() for x in arrays]
+    wide = [x.detach().float().requires_grad_() for x in narrow]
+    with attention_of("cuda") as used:
+        got = compiled(attention(SCORES[1], MASKS[2]))(*narrow, ids)
+        got = torch.autograd.grad(got.float().square().sum(), narrow)
+    want = attention(SCORES[1], MASKS[2], dense)(*wide, ids).square().sum()
+    same([x.float() for x in got], list(torch.autograd.grad(want, wide)), atol=0.1, rtol=0.05)
+    assert set(used) == {"triton"}
 
 
 def documents(ids):

@@ -141,7 +141,7 @@ def test_a_while_loop_has_the_gradient_of_any_number_of_turns():
     assert fast.stats.traces == 1
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_more_turns_than_the_kept_states_can_halve(monkeypatch):
     monkeypatch.setattr("torch_bridge.ops.branching.KEPT_STATES", 3)
 
@@ -252,7 +252,7 @@ def test_a_checkpoint_around_a_loop():
     follows(forward, torch.randn(3, 2, 3))
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_python_can_read_what_a_loop_gave():
     def forward(self, loops, xs):
         total = sum(x.sum() for x in nested(self, loops, xs))
@@ -411,7 +411,7 @@ def test_every_driver(driver, on_mesh, tmp_path):
         same(run(ids), run.eager(plain, ids))
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_an_export_of_any_length(tmp_path):
     plain, _ = twins(recurrent)
     shapes = {"xs": {0: torch.export.Dim("time", min=2), 1: torch.export.Dim("batch", min=2)}}
@@ -432,7 +432,7 @@ def test_jaxs_gradient_inside_shard_map():
     same(as_torch(got), torch.autograd.grad(total, xs)[0], atol=1e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_accumulation():
     def loss(model, xs):
         return model(xs.transpose(0, 1))[1].square().mean()
@@ -460,3 +460,28 @@ def test_small_nested_loops_in_a_train_step():
 def test_in_an_accelerators_types(platform):
     with running_as(platform):
         follows(nested, torch.randn(3, 2, 3), tolerance=1e-4)
+
+
+class Layer(nn.Module):
+    def __init__(self, loops):
+        super().__init__()
+        self.net, self.around, self.loops = nn.Linear(3, 3), nn.Linear(3, 3), loops
+
+    def forward(self, xs):
+        ys = self.around(recurrent(self, self.loops, self.around(xs).sin())[1])
+        return xs + ys.tanh() * ys.sigmoid() + ys.sin() * ys.cos()
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("remat", [False, Layer])
+def test_repeated_layers_that_are_loops(remat):
+    def loss(model, xs):
+        return model(xs).square().mean()
+
+    plain, model = (nn.Sequential(*(Layer(loops) for _ in range(6))) for loops in (Python, Torch))
+    model.load_state_dict(plain.state_dict())
+    fast, xs = compiled(model), torch.randn(4, 2, 3)
+    fast.train_step(loss, optax.sgd(1.0), remat=remat)(xs)
+    loss(plain, xs).backward()
+    for name, weight in plain.named_parameters():
+        same(as_torch(fast.params[name]), (weight - weight.grad).detach(), atol=1e-4)

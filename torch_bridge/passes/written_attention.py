@@ -70,11 +70,14 @@ def _origin(node: Any) -> tuple[Any, bool]:
 
 
 def _narrowest(node: Any) -> torch.dtype:
-    """The least dtype that holds a factor's values. A kernel's products are float32 anyway."""
+    """The 16-bit dtype that a float32 factor was cast from, or else its own.
+
+    A kernel's products are float32 anyway.
+    """
     moves = flips(node) or reshapes(node) or kind(node) in ("_to_copy", "expand")
     source = node.args[0] if moves else _source(node)
     earlier = _narrowest(source) if source and dtype(source).is_floating_point else dtype(node)
-    return earlier if earlier.itemsize < dtype(node).itemsize else dtype(node)
+    return earlier if (earlier.itemsize, dtype(node)) == (2, torch.float32) else dtype(node)
 
 
 def _are_transposes(one: Any, other: Any) -> bool:
