@@ -15,14 +15,15 @@ from torch import fx
 from torch_bridge.capture import backward, containment
 from torch_bridge.capture.backward import Backward
 from torch_bridge.capture.disguise import disguised
-from torch_bridge.capture.dispatcher import Dispatcher
-from torch_bridge.capture.inputs import Form, Inputs
+from torch_bridge.capture.inputs import Form
 from torch_bridge.capture.interceptor import Interceptor
 from torch_bridge.capture.interruption import is_in_users_code
 from torch_bridge.capture.origin import origin
 from torch_bridge.capture.recorder import Recorder
 from torch_bridge.capture.results import Outputs, Result, Write
+from torch_bridge.capture.tangents import TangentDispatcher
 from torch_bridge.capture.tracer import Tracer
+from torch_bridge.capture.transforms import WrappedInputs, outside_transforms
 from torch_bridge.capture.values import Evaluator, really
 from torch_bridge.capture.witness import Witness
 from torch_bridge.compat import torch_private
@@ -48,6 +49,10 @@ def draw_seed(generator: torch.Generator | None = None) -> np.ndarray:
     return np.array(words, np.uint32)
 
 
+# Records a backward pass of another kind, from the outputs that require a gradient, by position.
+OwnBackward = Callable[[Tracer, "Trace", Mapping[int, torch.Tensor]], None]
+
+
 @dataclasses.dataclass
 class Request:
     """What to capture. Inputs are numbered: the arguments' tensors, then the surroundings'."""
@@ -64,6 +69,7 @@ class Request:
     agreed: Callable[[np.ndarray], np.ndarray] = lambda seed: seed  # One seed for all processes.
     # By the place of its token, the name of the symbol that stands for an attribute.
     attributes: Mapping[int, str] = dataclasses.field(default_factory=dict)
+    backward: OwnBackward | None = None
 
 
 @dataclasses.dataclass
@@ -176,10 +182,10 @@ def _with_symbolic_attributes(request: Request) -> Iterator[None]:
 def _record(request: Request, recorder: Recorder, real: list[Any], witness: Witness) -> Trace:
     surroundings = request.surroundings
     first_autograd_node = torch_private.next_node_number()
-    inputs = Inputs(recorder, len(request.arguments.tensors), surroundings, request.forms)
+    inputs = WrappedInputs(recorder, len(request.arguments.tensors), surroundings, request.forms)
     real.append(inputs.real)
     grad = torch.is_grad_enabled()
-    tracer = Dispatcher(recorder, inputs)
+    tracer = TangentDispatcher(recorder, inputs)
     interceptor = Interceptor(tracer)
     numbers = disguised(request.symbols.sizes) if recorder.pads else None
     args, kwargs, objects = request.arguments.rebuild(inputs.arguments, numbers)
@@ -200,12 +206,17 @@ def _record(request: Request, recorder: Recorder, real: list[Any], witness: Witn
                 raise interceptor.refusal
             with torch_private.no_function_modes():
                 trace, outputs = _finish(tracer, returned, watched, snapshot)
-            if outputs.differentiable:
-                interceptor.in_backward = True
+            if outputs.differentiable or request.backward:
+                interceptor.in_backward, recorder.is_limited = True, False
                 claims = witness.claims(objects)
                 after_forward = Snapshot(watched, surroundings.global_names, claims)
-                training = request.model.training
-                trace.backward = _record_backward(tracer, outputs, first_autograd_node, training)
+                if request.backward:
+                    request.backward(tracer, trace, outputs.differentiable)
+                else:
+                    training = request.model.training
+                    trace.backward = _record_backward(
+                        tracer, outputs, first_autograd_node, training
+                    )
                 if after_forward.changes():
                     raise Untraceable("a backward hook or function changes Python objects")
             trace.strays = inputs.real[inputs.first_stray :]
@@ -229,10 +240,11 @@ def _finish(
     stored = len(flat.tensors)
     template = flat.describe(returned)
     flat.require_transparent()
-    for tensor in (*flat.tensors, *tracer.inputs.arguments):
+    tensors = [outside_transforms(tensor) for tensor in flat.tensors]
+    for tensor in (*tensors, *tracer.inputs.arguments):
         recorder.require_no_attributes(tensor)
     outputs = Outputs(tracer, len(tracer.inputs.arguments))
-    results = outputs.results(flat.tensors, stored)
+    results = outputs.results(tensors, stored)
     writes = outputs.writes()
     graph = extract(recorder.graph, outputs.nodes, filter(has_condition, recorder.graph.nodes))
     guesses = list(recorder.guesses)
@@ -245,7 +257,6 @@ def _record_backward(
     tracer: Tracer, outputs: Outputs, first_autograd_node: int, training: bool
 ) -> Backward:
     recorder, inputs = tracer.recorder, tracer.inputs
-    recorder.is_limited = False
     recorder.origin = functools.partial(recorder.origin, repeats={})
     last = next(iter(reversed(recorder.graph.nodes)))
     writes = [len(cell.regions) for cell in inputs.cells.values()]
