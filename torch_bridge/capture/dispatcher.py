@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from torch_bridge.capture import counts, cuda_layers, masked_writes, mutation, special
+from torch_bridge.capture import counts, cuda_layers, masked_writes, mutation, picks, special
 from torch_bridge.capture.tracer import Tracer
 from torch_bridge.capture.witness import LookingAway
 from torch_bridge.compat import torch_private
@@ -15,6 +15,7 @@ from torch_bridge.ops.registry import has_rule
 from torch_bridge.xla import signals
 
 _UNRECORDED = ("prim", "profiler")
+_CAST = torch.ops.aten._to_copy.default
 _DETACH = torch.ops.aten.detach.default
 _SQUEEZES = (torch.ops.aten.squeeze, torch.ops.aten.squeeze_copy)
 
@@ -59,7 +60,8 @@ class Dispatcher(Tracer):
         if str(named.get("device")) == "meta":
             named["device"] = torch.device("cpu")
         args, kwargs = schema.arrange(named)
-        if schema.is_view and not isinstance(args[0], torch.Tensor):
+        # vmap casts a Python number as if it were a tensor.
+        if (schema.is_view or operator is _CAST) and not isinstance(args[0], torch.Tensor):
             args[0] = special.lift_number(self, args[0])
         if operator in special.HANDLERS:
             return special.HANDLERS[operator](self, *args, **kwargs)
@@ -70,6 +72,9 @@ class Dispatcher(Tracer):
         if operator is torch.ops.aten.index.Tensor and masked_writes.applies(args[1]):
             with self._inside(operator):
                 return masked_writes.values_gradient(*args)
+        if operator is torch.ops.aten.index.Tensor and picks.are_mixed(args[1]):
+            with self._inside(operator):
+                return picks.at_mixed(*args)
         if self.recorder.pads and operator in counts.HANDLERS and operator not in self._decomposing:
             with self._inside(operator):
                 counted = counts.HANDLERS[operator](self, *args, **kwargs)

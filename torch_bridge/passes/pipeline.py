@@ -8,7 +8,7 @@ from torch import fx
 from torch_bridge.capture.backward import Backward
 from torch_bridge.errors import BridgeError
 from torch_bridge.ir.graph import Spec, pruned
-from torch_bridge.ops.branching import branch, loop
+from torch_bridge.ops.branching import HOLDERS
 from torch_bridge.ops.scanning import scan
 from torch_bridge.options import Options
 from torch_bridge.passes.attention import fuse_attention, long_attentions
@@ -144,7 +144,7 @@ def _throughout(one: Pass, graph: fx.Graph, weights: Container[Any], target: Tar
         is_graph = isinstance(argument, fx.Graph)
         return _throughout(one, pruned(argument), (), target) if is_graph else argument
 
-    for node in () if one.in_steps else graph.nodes:
-        if node.target in (branch, loop, scan):
+    for node in () if one.in_steps or one.run is hoist else graph.nodes:
+        if node.target in (*HOLDERS, scan):
             node.args = fx.node.map_aggregate(node.args, inner)
     return one.run(graph, weights, *[target] * one.targeted)

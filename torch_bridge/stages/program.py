@@ -16,6 +16,7 @@ from torch_bridge.ops.lowering import Lowering, key_from_seed
 from torch_bridge.targets import Target
 from torch_bridge.xla.executable import Kept, Lowered
 from torch_bridge.xla.jaxprs import rewritten
+from torch_bridge.xla.loops import has_models_loop
 from torch_bridge.xla.narrowing import narrowed
 from torch_bridge.xla.status import Status
 
@@ -113,6 +114,8 @@ class Program(Kept):
             compiler_options=dict(self.tuning),
         )
         platforms = (target.name,) if isinstance(target.mesh, AbstractMesh) else None
-        staged = jitted.trace(*self.structs).lower(lowering_platforms=platforms)
-        more = target.in_place_options if self.in_place else {}
+        traced = jitted.trace(*self.structs)
+        staged = traced.lower(lowering_platforms=platforms)
+        in_place = self.in_place and not has_models_loop(traced.jaxpr)
+        more = target.in_place_options if in_place else {}
         return Lowered(staged, status.conditions, {**target.xla_options, **more})

@@ -152,6 +152,8 @@ def _padded(
 
     call, varying = capture.call, capture.call.varying
     functions = (x for x in call.scan.surroundings.reached if type(x) is types.FunctionType)
+    # torch's loops name a type only in the messages of their errors.
+    functions = (x for x in functions if not str(x.__module__).startswith("torch._higher_order"))
     if asking := next((x for x in functions if tests_exact_type(x.__code__)), None):
         reason = f"{asking.__qualname__} may compare type() with int or float. Use isinstance"
         return None, dict.fromkeys(varying.point, reason)
