@@ -15,7 +15,8 @@ def to_jax(
     """A module as a pure function: `apply, params, buffers = to_jax(model)`.
 
     `out, buffers = apply(params, buffers, *args, rng=key, **kwargs)` composes with `jax.jit`,
-    `grad`, `vmap`, `scan`, `checkpoint` and `shard_map`. Its gradients are PyTorch's own.
+    `grad`, `jvp`, `hessian`, `vmap`, `scan`, `checkpoint` and `shard_map`. Its derivatives are
+    PyTorch's own.
 
     `params` and `buffers` are copies, with a tied tensor once, under its first name. `buffers` also
     has the other tensors that the model keeps, so that none becomes a constant of a program.

@@ -305,3 +305,15 @@ def test_a_gradient_runs_each_product_once():
     slopes = jax.value_and_grad(lambda p, x: apply(p, buffers, x)[0].sum())
     text = jax.jit(slopes).lower(params, jnp.ones((32, 4))).as_text()
     assert text.count("stablehlo.dot_general") == 2 + 3
+
+
+def test_an_input_that_is_returned_has_its_derivative():
+    function, x = of_input(nn.Dropout().eval()), jnp.ones(2)
+    for derive in WAYS.values():
+        same(as_torch(derive(function)(x)), torch.eye(2))
+
+
+@pytest.mark.slow
+def test_forward_mode_through_divisions_and_scatters():
+    model = Lambda(lambda _, x: torch.stack([x.mean(), x.log().max(0)[0], (x / x.sum()).std()]))
+    agree(of_input(model), model, "f", torch.rand(5) + 1)
