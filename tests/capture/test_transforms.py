@@ -18,7 +18,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils._pytree import tree_leaves
 
-from torch_bridge import BridgeError, BridgeWarning, JittableModule, to_jax
+from torch_bridge import BridgeWarning, JittableModule, to_jax
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:There is a performance drop"),
@@ -108,20 +108,20 @@ def masked_then_scaled(self, x):
 QUICK = {
     "vmap": lambda m, x: vmap(lambda w, row: m.net(w * row), (1, 0), 1)(m.w, x[:4]),
     "custom": lambda m, x: vmap(grad(lambda row: Own.apply(m.net(row)).square().sum()))(x),
-    "hessian": lambda m, x: vmap(hessian(lambda row: m.net(row.detach() * row).square().sum()))(x),
-    "adapted": adapted,
 }
 SLOW = {
+    "hessian": lambda m, x: vmap(hessian(lambda row: m.net(row.detach() * row).square().sum()))(x),
+    "adapted": adapted,
     "for each example": for_each_example,
     "custom jvp": lambda m, x: jacfwd(lambda row: Own.apply(m.net(row)))(x[0]),
     "custom of a weight": lambda m, x: vmap(grad(lambda r: (Generated.apply(m.w) @ r).sum()))(x),
-    "attention": lambda m, x: vmap(hessian(lambda row: attend(m, row, attn_mask=m.w > 0)))(x),
     "infinity": masked_then_scaled,
     "storing": storing,
     "writing": lambda m, x: vmap(jacfwd(writing))(x @ m.w),
     "vjp": lambda m, x: vjp(lambda w: (x @ w).tanh(), m.w)[1](x),
 }
 SWEEP = {
+    "attention": lambda m, x: vmap(hessian(lambda row: attend(m, row, attn_mask=m.w > 0)))(x),
     "identity": lambda m, x: vmap(lambda w: w, 1)(m.w) * 2,
     "chunks": lambda m, x: vmap(m.net, chunk_size=2)(x),
     "nested": lambda m, x: vmap(vmap(lambda a, b: 1 + a @ m.w @ b, (0, None)), (None, 0))(x, x),

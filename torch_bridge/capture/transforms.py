@@ -73,7 +73,7 @@ class WrappedInputs(Inputs):
             if torch_transforms.is_batched(wrapper):
                 axis = torch_transforms.batch_dim(wrapper)
                 new = torch_transforms.add_batch_dim(stand_in, axis, level)
-            elif torch_transforms.is_tracked(wrapper) and wrapper.grad_fn is None:
+            elif torch_transforms.is_tracked(wrapper) and not wrapper.requires_grad:
                 new = torch_transforms.wrap_for_grad(stand_in, level)
             else:
                 raise Untraceable("a transform of torch.func computes on a tensor out of sight")

@@ -73,7 +73,7 @@ def peculiar():
 
 @pytest.mark.parametrize(
     "ways",
-    ["f", "fr", slow("ff"), slow("rf"), slow("rr"), *map(sweep, ["ffr", "rfr", "frf", "rrf"])],
+    ["f", "fr", slow("rf"), *map(sweep, ["ff", "rr", "ffr", "rfr", "frf", "rrf"])],
 )
 def test_every_nest_honours_detach_no_grad_and_a_custom_backward(ways):
     model = peculiar()
@@ -114,14 +114,14 @@ def on_a_mesh(function):
     return jax.jit(lambda x: split(jnp.stack([2 * x, x]))[1])
 
 
-@pytest.mark.parametrize("ways", [slow("fr"), *map(sweep, ["f", "ff", "rf", "rr"])])
+@pytest.mark.parametrize("ways", [slow("f"), *map(sweep, ["fr", "ff", "rf", "rr"])])
 @pytest.mark.parametrize("around", [scanned, branched, mapped, on_a_mesh, jax.checkpoint])
 def test_through_jaxs_other_transformations(around, ways):
     model = peculiar()
     agree(around(of_input(model)), model, ways, torch.randn(4))
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_forward_over_reverse_on_explicit_axes():
     model, x = mlp(), torch.randn(8, 4)
     function, mesh = of_input(model), jax.make_mesh((4,), ("data",))
@@ -153,8 +153,9 @@ LAYERS = {
 }
 
 
-@pytest.mark.parametrize("ways", [slow("fr"), sweep("f"), sweep("rf")])
+@pytest.mark.parametrize("ways", ["f", "fr", "rf"])
 @pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.sweep
 def test_through_layers(name, ways):
     model = Lambda(LAYERS[name], w=torch.randn(4, 4), lstm=nn.LSTM(4, 2))
     agree(of_input(model), model, ways, torch.randn(4))
@@ -184,7 +185,7 @@ def test_forward_mode_through_fused_attention(kernels):
         same(tuple(map(as_torch, got)), torch.func.jvp(model, (x,), (vector,)), atol=1e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_every_derivative_drops_the_same_entries():
     def forward(self, x):
         values = x.view(1, 1, 8, 1) ** 3
@@ -201,7 +202,7 @@ def test_every_derivative_drops_the_same_entries():
     same(as_torch(x @ jax.hessian(cubic)(x) @ x), as_torch(6 * cubic(x)))
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_complex_derivatives_follow_jaxs_convention():
     x = array(torch.randn(3, dtype=torch.cfloat))
     ours = of_input(Lambda(lambda _, x: x * x * x.conj()))
@@ -284,7 +285,7 @@ def test_a_backward_without_a_derivative_has_forward_mode_and_no_second_derivati
         jax.hessian(of_input(model))(array(x))
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_sizes_that_vary_are_not_padded_and_those_from_values_are_refused():
     model = nn.Linear(2, 1)
     apply, params, buffers = to_jax(model)
