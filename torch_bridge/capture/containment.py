@@ -64,6 +64,12 @@ def generators_restored(witness: Witness) -> Iterator[torch.Tensor]:
         raise Untraceable("the call draws from a generator of Python's or NumPy's; use torch.rand")
 
 
+def require_no_seed_of_its_own(recorder: Recorder, witness: Witness) -> None:
+    """Under `fork_rng`, the generator shows no trace of it afterwards."""
+    if recorder.seeds_at is not None and witness.may_have_used(_SEEDS):
+        raise Untraceable(f"the code at {recorder.seeds_at} draws after the call has set the seed")
+
+
 def require_hidden_state_unchanged(surroundings: Surroundings, witness: Witness) -> None:
     """Refuse a call that advanced an iterator or the like, which we can neither undo nor repeat."""
     for value, state in surroundings.hidden:

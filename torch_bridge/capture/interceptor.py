@@ -138,6 +138,13 @@ class Interceptor(TorchFunctionMode):
             with really():
                 return func(value, *args[1:], **kwargs)
 
+    def _format(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """A float in a text is a log. It would be another program for each call."""
+        node = self.tracer.recorder.node(transforms.innermost(args[0]))
+        if args[0].is_floating_point() and node.meta["varies"]:
+            return self._refuse(Tensor.__repr__, args, kwargs)
+        return self._on_value(func, args, kwargs)
+
     def _to_list(self, func: Any, args: Any, kwargs: Any) -> Any:
         recorder, (tensor,) = self.tracer.recorder, args
         as_symbols = recorder.pads and recorder.symbols.items and tensor.ndim == 1
@@ -238,7 +245,7 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys(rewritten.FUNCTIONS, Interceptor._rewritten),
     **dict.fromkeys(_RESHAPES, Interceptor._reshape),
     Tensor.tolist: Interceptor._to_list,
-    Tensor.__format__: Interceptor._on_value,
+    Tensor.__format__: Interceptor._format,
     Tensor.__float__: Interceptor._to_float,
     torch.nn.functional.batch_norm: Interceptor._batch_norm,
     **dict.fromkeys([Tensor.numpy, Tensor.__array__], Interceptor._numpy),

@@ -5,7 +5,7 @@ import inspect
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from torch_bridge.errors import Untraceable
+from torch_bridge.errors import Unbreakable
 
 
 def require_no_reducer() -> None:
@@ -17,7 +17,7 @@ def require_no_reducer() -> None:
     if frame is None or frame.f_code is not DistributedDataParallel.forward.__code__:
         return
     if torch.is_grad_enabled() or frame.f_locals["self"].will_sync_module_buffers():
-        raise Untraceable(
+        raise Unbreakable(
             "DistributedDataParallel has to run its own forward on each call, to reduce gradients "
             "and share buffers. Put it around the wrapper, as DistributedDataParallel("
             "JittableModule(model)). A train step takes the plain model, wrapped with mesh="

@@ -12,7 +12,7 @@ from torch_bridge.capture import aliases
 from torch_bridge.capture.aliases import Alias, Cell
 from torch_bridge.capture.values import Evaluator, concrete
 from torch_bridge.compat import torch_private, torch_transforms
-from torch_bridge.errors import Untraceable
+from torch_bridge.errors import Unbreakable, Untraceable
 from torch_bridge.ir.graph import SYMBOLIC, add_input, add_node, expect, spec_of
 from torch_bridge.ir.schemas import map_tensors
 from torch_bridge.signature.objects import public_attributes
@@ -55,6 +55,8 @@ class Recorder:
         self.guesses: list[str] = []  # The lines that read a value which can change.
         self.made: list[weakref.ref[torch.Tensor]] = []
         self.is_limited = True  # Until the backward pass, whose size follows from the forward's.
+        self._seed = torch.initial_seed()
+        self.seeds_at: str | None = None  # The first draw after some code has set the seed.
         self._streams: dict[int, int] = {}
 
     @property
@@ -65,7 +67,7 @@ class Recorder:
     def emit(self, target: Any, args: Any, kwargs: Any, spec: Any, **meta: Any) -> fx.Node:
         """Append a node. It "varies" if it can differ between calls."""
         if self.is_limited and len(self.graph.nodes) >= MOST_OPERATORS:
-            raise Untraceable(
+            raise Unbreakable(
                 f"the call has more than {MOST_OPERATORS:,} operators, the limit for one program; "
                 f"it had come to {self.here['where']}. Python's loops are unrolled: write a long "
                 "one with torch.while_loop, or wrap only the module that it calls"
@@ -169,6 +171,8 @@ class Recorder:
         It follows torch's generator, so that code which rewinds the generator to draw the same
         numbers again, as activation checkpointing does, gets the same stream again.
         """
+        if torch.initial_seed() != self._seed:
+            self.seeds_at = self.seeds_at or self.here["where"]
         with torch_private.no_dispatch_modes():
             position = int(torch.randint(2**62, (), device="cpu"))
         return self._streams.setdefault(position, len(self._streams))

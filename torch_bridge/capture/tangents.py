@@ -13,7 +13,6 @@ from torch import Tensor
 
 from torch_bridge.capture.dispatcher import Dispatcher
 from torch_bridge.capture.recorder import alias_of
-from torch_bridge.capture.special import lift_number
 from torch_bridge.ir.schemas import schema_of
 
 aten = torch.ops.aten
@@ -52,8 +51,6 @@ class TangentDispatcher(Dispatcher):
         if operator is aten._new_zeros_with_same_feature_meta.default:
             with self._inside(operator):
                 return _zeros_laid_out_like(*named.values())
-        if operator is aten._to_copy.default and not isinstance(named["self"], Tensor):
-            named["self"] = lift_number(self, named["self"])  # vmap casts a number as a tensor.
         gives_zeros = _GIVES_ZEROS.get(operator)
         if gives_zeros and gives_zeros([*map(_is_zero, list(named.values())[:2])]):
             like, _ = self.shapes(operator, *schema_of(operator).arrange(named))

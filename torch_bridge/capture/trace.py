@@ -154,6 +154,7 @@ def capture(request: Request) -> Trace:
             _active.reset(token)
             torch.clear_autocast_cache()
     containment.mend_escaped_tensors(recorder)
+    containment.require_no_seed_of_its_own(recorder, witness)
     containment.require_hidden_state_unchanged(request.surroundings, witness)
     if attempt.is_stopped:
         signals.give_way()
@@ -198,6 +199,8 @@ def _record(request: Request, recorder: Recorder, real: list[Any], witness: Witn
             except BridgeError:
                 raise
             except Exception as error:
+                if interceptor.refusal is not None:  # A library has made its own error of it.
+                    raise interceptor.refusal from None
                 in_operator = tracer.failed_at is not None and tracer.failed_at[0] is error
                 raise ModelError(tracer.failed_at[1] if in_operator else None) from error  # type: ignore[index]
             if torch.is_grad_enabled() != grad:

@@ -6,7 +6,7 @@ from helpers import Lambda, grads, mlp, pair, same
 from torch import nn
 from torch.autograd import grad
 
-from torch_bridge import BridgeError, BridgeWarning, JittableModule
+from torch_bridge import BridgeError, JittableModule
 
 
 class Product(torch.autograd.Function):
@@ -50,7 +50,6 @@ def test_an_argument_that_depends_on_the_parameters_counts_once():
     [
         (nn.BatchNorm1d(4), "changes state"),
         (nn.Dropout(), "random"),
-        (Lambda(lambda self, x: self.gru(x)[0], gru=nn.GRU(4, 3)), "cannot be compiled"),
         (
             Lambda(lambda self, x: Product.apply(x, self.w), w=nn.Parameter(torch.ones(2, 4))),
             "cannot be",
@@ -76,9 +75,17 @@ def test_an_inner_gradient_through_a_recurrent_layer():
         x = x.detach().requires_grad_()
         return grad(self.gru(x)[0].sum(), x, create_graph=True)[0]
 
-    fast, reference = pair(Lambda(slope, gru=nn.GRU(4, 3)))
+    fast, reference = pair(Lambda(slope, gru=nn.GRU(4, 3)), strict=True)
     x = torch.randn(3, 2, 4)
-    with pytest.warns(BridgeWarning, match="create_graph"):
-        fast(x).square().sum().backward()
+    fast(x).square().sum().backward()
     reference(x).square().sum().backward()
+    same(grads(fast), grads(reference))
+
+
+@pytest.mark.slow
+def test_an_outer_gradient_through_a_recurrent_layer():
+    fast, reference = pair(Lambda(lambda self, x: self.gru(x)[0], gru=nn.GRU(4, 3)), strict=True)
+    x = torch.randn(2, 4, requires_grad=True)
+    for module in (fast, reference):
+        grad(module(x).sum(), x, create_graph=True)[0].square().sum().backward()
     same(grads(fast), grads(reference))
