@@ -9,8 +9,11 @@ from torch import fx
 from torch_bridge.capture.aliases import Alias, Cell
 from torch_bridge.capture.recorder import Recorder
 from torch_bridge.compat import torch_private
+from torch_bridge.errors import Untraceable
 from torch_bridge.ir.dtypes import exact_dtype
+from torch_bridge.signature import objects
 from torch_bridge.signature.arguments import require_plain
+from torch_bridge.signature.subclasses import Shell, has_parts, parts_of
 from torch_bridge.signature.surroundings import Surroundings
 
 
@@ -49,12 +52,16 @@ class Inputs:
         self.leaves: dict[int, torch.Tensor] = {}  # Where autograd leaves each input's gradient.
         self.stand_ins: dict[int, torch.Tensor] = {}
         self._stands_for: dict[int, int] = {}
+        # For each subclass with parts: its stand-in, and the attributes that the two began with.
+        self._shells: dict[int, tuple[torch.Tensor, dict[str, Any], dict[str, Any]]] = {}
         self.arguments = [self._make(number, forms[number]) for number in range(given)]
 
     @staticmethod
     def is_traced(tensor: torch.Tensor) -> bool:
         """Whether a tensor has no data."""
-        return type(tensor) is torch_private.FakeTensor
+        if type(tensor) is torch_private.FakeTensor:
+            return True
+        return has_parts(tensor) and any(map(Inputs.is_traced, parts_of(tensor).values()))
 
     def stand_in(self, tensor: torch.Tensor) -> torch.Tensor:
         """The traced tensor to use in the place of this one."""
@@ -63,6 +70,11 @@ class Inputs:
         number = self._numbers.get(id(tensor))
         if number in self.stand_ins:
             return self.stand_ins[number]
+        if number in self._shells:
+            self._require_same_parts(number)
+            return self._shells[number][0]
+        if has_parts(tensor):
+            return self._shell(number, tensor)
         with torch_private.no_function_modes(), torch_private.no_dispatch_modes():
             require_plain(tensor)
             if number is None:
@@ -84,6 +96,38 @@ class Inputs:
         if self._offset <= number < self.first_stray:
             return self._offset + self._first_alias[number - self._offset]
         return number
+
+    def _shell(self, number: int | None, tensor: torch.Tensor) -> torch.Tensor:
+        """The same subclass around stand-ins. It is no input, though it may get a gradient."""
+        shell = Shell.of(tensor)
+        if number is None:  # As a rule the call has made it. Its parts are swapped when used.
+            if shell.requires_grad and not self.is_traced(tensor):
+                raise Untraceable(f"a {shell.kind.__name__} outside the model requires a gradient")
+            return tensor
+        members = objects.attributes(tensor)
+        traced = members | {name: self.stand_in(part) for name, part in parts_of(tensor).items()}
+        device = torch.device("cpu") if shell.device.type == "meta" else shell.device
+        stand_in = shell._replace(device=device).around(traced)
+        if shell.requires_grad:
+            self.leaves[number] = stand_in
+        self._shells[number] = stand_in, traced, members
+        self._stands_for[id(stand_in)] = number
+        return stand_in
+
+    def _require_same_parts(self, number: int) -> None:
+        stand_in, *before = self._shells[number]
+        for tensor, old in zip((stand_in, self.real[number]), before):
+            new = objects.attributes(tensor)
+            if new.keys() != old.keys() or any(new[name] is not old[name] for name in old):
+                raise Untraceable(f"the call sets an attribute of a {type(tensor).__name__}")
+
+    def require_same_subclasses(self) -> None:
+        """A write to a part is followed, but nothing that is done to the tensor around it."""
+        for number, (stand_in, *_) in self._shells.items():
+            self._require_same_parts(number)
+            shell = Shell.of(self.real[number])
+            if Shell.of(stand_in)._replace(device=shell.device) != shell:
+                raise Untraceable(f"the call changes the form of a {shell.kind.__name__} in place")
 
     def _make(self, number: int, form: Form) -> torch.Tensor:
         recorder = self._recorder

@@ -10,8 +10,10 @@ from torch_bridge.capture import aliases
 from torch_bridge.capture.aliases import Cell, Formula, Region, Step
 from torch_bridge.capture.recorder import alias_of
 from torch_bridge.capture.tracer import Tracer
+from torch_bridge.compat import torch_private
 from torch_bridge.errors import Untraceable
 from torch_bridge.ir.graph import SYMBOLIC, Spec, region_of
+from torch_bridge.signature.arguments import require_plain
 
 _MOST_PATCHES = 64
 
@@ -72,6 +74,8 @@ class Outputs:
         inputs, results = self._tracer.inputs, []
         sharing: dict[Cell, list[int]] = collections.defaultdict(list)
         for number, tensor in enumerate(map(inputs.stand_in, tensors)):
+            if type(tensor) is not torch_private.FakeTensor:
+                require_plain(tensor)
             source, alias = inputs.number(tensor), alias_of(tensor)
             if source is None and isinstance(tensor, torch.nn.Parameter):
                 raise Untraceable("the call makes a new Parameter")
@@ -127,6 +131,7 @@ class Outputs:
     def writes(self) -> list[Write]:
         """The changed inputs."""
         inputs, writes = self._tracer.inputs, {}
+        inputs.require_same_subclasses()
         for number, tensor in inputs.stand_ins.items():
             is_state = number >= self._arguments and tensor.is_leaf
             if is_state and tensor.requires_grad != inputs.forms[number].requires_grad:

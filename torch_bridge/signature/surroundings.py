@@ -25,6 +25,7 @@ from torch_bridge.signature.dict_watch import DictWatch
 from torch_bridge.signature.hidden import hidden_state, require_no_hidden_writes
 from torch_bridge.signature.objects import MISSING, Identity, Value
 from torch_bridge.signature.size import is_large
+from torch_bridge.signature.subclasses import Shell, has_parts
 
 MAX_OBJECTS = 1_000_000
 
@@ -81,6 +82,7 @@ class Surroundings:
         self._lookups: dict[tuple[int, str], tuple[dict[str, Any], str, Any]] = {}
         self._modules: list[torch.nn.Module] = []
         self._classes: list[type] = []
+        self._shells: list[tuple[torch.Tensor, Any, Shell]] = []
         self._pending: collections.deque[tuple[Any, ...]] = collections.deque()
         self._name: str | None = None
         self._follow(
@@ -121,6 +123,7 @@ class Surroundings:
             and list(map(len, self._lists)) == self._lengths
             and list(map(type, self._modules)) == self._classes
             and all(map(operator.is_, found, self._found))
+            and (not self._shells or all(itertools.starmap(_is_as_before, self._shells)))
             and (not self.hidden or all(hidden_state(v) == state for v, state in self.hidden))
         )
 
@@ -214,6 +217,9 @@ class Surroundings:
     def _tensor(self, tensor: torch.Tensor) -> Any:
         number = len(self.tensors)
         self.tensors.append(tensor)
+        if has_parts(tensor):
+            self.first_alias.append(number)
+            return self._subclass(tensor)
         try:
             require_plain(tensor)
         except Untraceable:  # It matters only if the model uses it, and capture then says so.
@@ -226,6 +232,16 @@ class Surroundings:
         self._dicts.add(vars(tensor))
         token = tensor.dtype, *layout, tensor.requires_grad, tensor.device, first
         return self._follow_names(token, tensor, objects.public_attributes(tensor).items())
+
+    def _subclass(self, tensor: Any) -> Any:
+        """Its code may read any of its attributes, be they private."""
+        self.objects.append(tensor)
+        self._dicts.add(vars(tensor))
+        if objects.slots_of(type(tensor)):
+            self._watch_members(tensor)
+        self._shells.append((tensor, vars(tensor), shell := Shell.of(tensor)))
+        code = {name: getattr(tensor, name) for name in ("__torch_dispatch__", "__torch_function__")}
+        return self._follow(shell, (objects.attributes(tensor) | code).items())
 
     def _instance(self, value: Any) -> Any:
         kind = type(value)
@@ -324,6 +340,11 @@ class Surroundings:
             own_module = isinstance(member, types.ModuleType) and not is_library(member.__name__)
             if own_module and depth < 3:
                 yield from self._in_module(vars(member), attributes, attributes, depth + 1)
+
+
+def _is_as_before(tensor: torch.Tensor, members: Any, shell: Shell) -> bool:
+    """`Module.to` swaps the whole `__dict__` of a subclass, and so changes no entry of it."""
+    return vars(tensor) is members and Shell.of(tensor) == shell
 
 
 def _is_data(value: Any) -> bool:

@@ -12,6 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from torch_bridge.compat import torch_private
 from torch_bridge.errors import BridgeError
 from torch_bridge.ir.dtypes import exact_dtype
+from torch_bridge.signature.subclasses import taken_apart
 from torch_bridge.signature.surroundings import memory_of
 from torch_bridge.state import exposure
 from torch_bridge.state.convert import CPU, copy_to_torch, to_torch
@@ -65,7 +66,7 @@ class Store:
         found: dict[str, dict[str, torch.Tensor]] = {PARAMS: {}, BUFFERS: {}}
         listings = self.model.named_parameters, self.model.named_buffers
         for named, listing in zip(found.values(), listings):
-            for name, tensor in listing(remove_duplicate=False):
+            for name, tensor in taken_apart(listing(remove_duplicate=False)):
                 dense = tensor.layout is torch.strided and not torch.nn.parameter.is_lazy(tensor)
                 key = memory_of(tensor) if dense and tensor.numel() else id(tensor)
                 if key not in first:
