@@ -65,6 +65,11 @@ def is_float(dtype: Any) -> bool:
     return jnp.issubdtype(dtype, jnp.floating)
 
 
+def is_code(dtype: torch.dtype) -> bool:
+    """Whether a quantised weight may be stored in `dtype`, one or several numbers to an element."""
+    return (dtype.itemsize == 1 and dtype != torch.bool) or dtype in (torch.int16, torch.int32)
+
+
 def is_complex(dtype: Any) -> bool:
     """Whether `dtype` is a complex type."""
     return np.dtype(dtype).kind == "c"

@@ -10,6 +10,7 @@ from torch_bridge.ir.graph import Spec, pruned
 from torch_bridge.ops.channels_last import convolution
 from torch_bridge.ops.linear import linear, quantized_linear
 from torch_bridge.passes.editing import Editor, calls, dtype, fixed_nodes, shape, size
+from torch_bridge.passes.widening import from_codes
 
 aten = torch.ops.aten
 _FACTORS = {
@@ -36,7 +37,7 @@ def multiply_in_bfloat16(graph: fx.Graph, weights: Any = ()) -> fx.Graph:
 
 def quantize_weights(graph: fx.Graph, weights: Container[Any]) -> fx.Graph:
     """Gives large linear layers int8 weights, scaled by output."""
-    fixed = fixed_nodes(graph, weights)
+    fixed = fixed_nodes(graph, weights) - from_codes(graph)  # Those are quantised already.
     for node in list(graph.nodes):
         if not calls(node, linear) or dtype(node) == torch.float64:
             continue
