@@ -4,12 +4,19 @@ from typing import Any
 
 import torch
 
-from torch_bridge.capture import counts, cuda_layers, masked_writes, mutation, special
+from torch_bridge.capture import (
+    counts,
+    cuda_layers,
+    masked_writes,
+    mutation,
+    special,
+    subclass_code,
+)
 from torch_bridge.capture.tracer import Tracer
 from torch_bridge.capture.witness import LookingAway
 from torch_bridge.compat import torch_private
 from torch_bridge.errors import Untraceable
-from torch_bridge.ir.schemas import map_tensors, schema_of, tensors_in
+from torch_bridge.ir.schemas import map_tensors, schema_of
 from torch_bridge.ops import cuda_kernels
 from torch_bridge.ops.registry import has_rule
 from torch_bridge.signature.subclasses import can_have_parts
@@ -35,7 +42,7 @@ class Dispatcher(Tracer):
         if self._paused or func.namespace in _UNRECORDED:
             return func(*args, **kwargs)
         if any(map(can_have_parts, types)):
-            return self._leave_to_subclass(func, args, kwargs)
+            return subclass_code.call_operator(self, func, types, args, kwargs)
         with LookingAway(), torch_private.no_function_modes():
             if not self._decomposing:
                 if func is not _DETACH:  # Autograd detaches in places that cannot take an error.
@@ -51,13 +58,6 @@ class Dispatcher(Tracer):
             except Exception as error:
                 self.failed_at = error, self.recorder.here["where"]
                 raise
-
-    def _leave_to_subclass(self, func: Any, args: Any, kwargs: Any) -> Any:
-        """Its `__torch_dispatch__` comes next, and what that does to its parts is recorded."""
-        with LookingAway(), torch_private.no_function_modes():
-            for tensor in tensors_in((args, kwargs)):
-                self.inputs.stand_in(tensor)  # It refuses what cannot be traced.
-        return NotImplemented
 
     def call(self, operator: Any, named: dict[str, Any]) -> Any:
         schema = schema_of(operator)

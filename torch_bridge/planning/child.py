@@ -1,7 +1,6 @@
 """The process that compiles. It reads a request from its input, and answers in JSON."""
 
 import dataclasses
-import itertools
 import json
 import math
 import os
@@ -25,6 +24,7 @@ from torch_bridge.planning.devices import absent_devices
 from torch_bridge.planning.layout import layout_of
 from torch_bridge.planning.report import Plan
 from torch_bridge.planning.request import Request
+from torch_bridge.signature.subclasses import has_parts, taken_apart
 from torch_bridge.state.automatic import AutoPlacement
 
 
@@ -59,7 +59,10 @@ def measure(request: Request, devices: Sequence[Any]) -> Plan:
     chips = (
         f"{len(devices)} chips{shape}, sharding={sharding!r}" if len(devices) > 1 else "one chip"
     )
-    dtypes = dict.fromkeys(str(p.dtype).removeprefix("torch.") for p in subject.model.parameters())
+    dtypes = dict.fromkeys(
+        type(p).__name__ if has_parts(p) else str(p.dtype).removeprefix("torch.")
+        for p in subject.model.parameters()
+    )
     description = (
         f"{subject}\nprogram: {program if request.train else 'a call without gradients'}"
         f"{''.join(f', {name}' for name in dtypes)}\ntarget: {request.machine.name} ({chips})"
@@ -86,7 +89,7 @@ def _shards(fast: JittableModule) -> tuple[int, dict[str, jax.ShapeDtypeStruct]]
     """The bytes of one chip's part of the state, and its parts of the trained parameters."""
     model, placement = fast._model, fast._core.placement
     parts, trained = [], {}
-    for name, tensor in itertools.chain(model.named_parameters(), model.named_buffers()):
+    for name, tensor in taken_apart([*model.named_parameters(), *model.named_buffers()]):
         whole = tuple(tensor.shape)
         shape = placement.state_sharding(name, whole).shard_shape(whole)
         parts.append(jax.ShapeDtypeStruct(shape, exact_dtype(tensor.dtype)))

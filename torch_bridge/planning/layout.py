@@ -5,13 +5,14 @@ from collections.abc import Iterator, Mapping
 
 import torch
 
+from torch_bridge.signature.subclasses import taken_apart
 from torch_bridge.state.automatic import AutoPlacement
 
 
 def layout_of(model: torch.nn.Module, placement: AutoPlacement) -> dict[str, str]:
     """By a pattern of parameters' names, their spec and where that came from."""
     choices = {}
-    for name, tensor in model.named_parameters():
+    for name, tensor in taken_apart(model.named_parameters()):
         spec = placement.spec(name, tuple(tensor.shape))
         entries = (axes[0] if isinstance(axes, tuple) and len(axes) == 1 else axes for axes in spec)
         origin = "the graph" if name in placement.derived else "FSDP alone"

@@ -9,6 +9,8 @@ import torch
 
 from torch_bridge.errors import BridgeError
 from torch_bridge.planning.chips import Machine
+from torch_bridge.signature.objects import attributes
+from torch_bridge.signature.subclasses import Shell, has_parts, parts_of, with_parts
 
 _SMALL = 2**20  # Bytes. A buffer up to this size keeps its values, which forward may read.
 
@@ -56,10 +58,18 @@ def _without_values(value: Any) -> Any:
         return None
     if torch.nn.parameter.is_lazy(value):
         raise ValueError("a lazy module has no shapes before its first call")
+    if has_parts(value):
+        parts = {name: _on_meta(name, part) for name, part in parts_of(value).items()}
+        shell = Shell.of(value)._replace(device=torch.device("meta"))
+        return shell.around, (attributes(value) | parts,)
     is_parameter = isinstance(value, torch.nn.Parameter)
     if not is_parameter and value.is_cpu and value.nbytes <= _SMALL:
         return None
     return _blank, (tuple(value.shape), value.dtype, value.requires_grad, is_parameter)
+
+
+def _on_meta(name: str, part: torch.Tensor) -> torch.Tensor:
+    return with_parts(name, part, lambda _, x: torch.empty_like(x, device="meta"))
 
 
 def _blank(shape: Any, dtype: torch.dtype, requires_grad: bool, is_parameter: bool) -> Any:

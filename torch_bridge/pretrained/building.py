@@ -132,7 +132,7 @@ def _configuration(kind: Any, source: Source, keywords: dict[str, Any]) -> tuple
         _refuse_code(source, trusts and kind.__name__ in getattr(config, "auto_map", ()))
     for part in (config, config.get_text_config(decoder=True)):
         if getattr(part, "quantization_config", None) is not None:
-            raise BridgeError(f"{source.name} is quantized, which JAX cannot run. {UNQUANTIZED}")
+            raise BridgeError(f"{source.name} is quantized, which this cannot load. {UNQUANTIZED}")
     rest.pop("name_or_path", None)
     return config, rest
 

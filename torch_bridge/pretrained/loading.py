@@ -12,6 +12,7 @@ from torch_bridge.errors import BridgeError
 from torch_bridge.pretrained.deferred import Deferred, holding
 from torch_bridge.pretrained.placing import arrays_for, in_place_of
 from torch_bridge.pretrained.stored import files_at, opened, refuse_codes
+from torch_bridge.signature.subclasses import has_parts
 from torch_bridge.state.slot import Slot
 from torch_bridge.state.store import BUFFERS, PARAMS, Store
 
@@ -25,6 +26,13 @@ def load_safetensors(store: Store, path: Any) -> None:
     """
     store.take_edits()
     model, named = store.model, store.tensors(PARAMS) | store.tensors(BUFFERS)
+    if whole := next(
+        (n for n, x in model.state_dict(keep_vars=True).items() if _is_whole(x)), None
+    ):
+        raise BridgeError(
+            f"{whole!r} is a tensor subclass, which load_safetensors cannot fill. Load the weights "
+            "before you quantise the model, or use load_state_dict"
+        )
     persistent = model.state_dict(keep_vars=True).keys()
     with opened(files_at(path)) as stored:
         values, unused = _by_name(model, named, stored)
@@ -56,6 +64,10 @@ def load_safetensors(store: Store, path: Any) -> None:
     store.tensors(PARAMS)
     for slot, array in arrays.items():
         slot.advance(array)
+
+
+def _is_whole(entry: Any) -> bool:
+    return isinstance(entry, torch.Tensor) and has_parts(entry)
 
 
 def _is_transformers(model: torch.nn.Module) -> bool:

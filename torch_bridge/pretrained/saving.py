@@ -14,6 +14,7 @@ from torch_bridge.drivers.training import processes
 from torch_bridge.errors import BridgeError, BridgeTypeError
 from torch_bridge.files.paths import as_path
 from torch_bridge.pretrained.deferred import Deferred, deferred
+from torch_bridge.signature.subclasses import has_parts
 from torch_bridge.signature.surroundings import memory_of
 from torch_bridge.stages import Core
 from torch_bridge.state.store import Store, gathered
@@ -73,7 +74,8 @@ def _has_adapters(model: Any) -> bool:
 
 def _is_special(model: Any, options: dict[str, Any]) -> bool:
     wishes = options.get("push_to_hub") or options.get("distributed_checkpoint")
-    return bool(wishes or getattr(model, "hf_quantizer", None) or hasattr(model, "hf_device_map"))
+    is_quantized = getattr(model, "hf_quantizer", None) or any(map(has_parts, model.parameters()))
+    return bool(wishes or is_quantized or hasattr(model, "hf_device_map"))
 
 
 def _require_folder(folder: Path) -> None:

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from torch_bridge.compat import torch_private
+
 MISSING: Any = object()
 SCALARS = frozenset(
     {type(None), bool, int, str, bytes, range, type(...), torch.dtype, torch.device, torch.layout}
@@ -90,7 +92,8 @@ def base_of(kind: type) -> Any:
 @_by_class
 def is_tool(kind: type) -> bool:
     """Whether a class's instances are taken as they are, whatever they hold."""
-    return str(kind.__module__).partition(".")[0] in _TOOLS
+    is_operator = issubclass(kind, (torch_private.Operator, torch_private.Packet))  # They cache.
+    return is_operator or str(kind.__module__).partition(".")[0] in _TOOLS
 
 
 @_by_class

@@ -3,7 +3,7 @@
 Their parts are what a program takes. Their own code runs at capture, as the model's does.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -76,9 +76,16 @@ def taken_apart(named: Iterable[tuple[str, torch.Tensor]]) -> Iterator[tuple[str
             yield name, tensor
 
 
-def with_part(tensor: torch.Tensor, path: list[str], part: torch.Tensor) -> torch.Tensor:
-    """A tensor like this one, with another part at the end of a path of attributes."""
-    if not path:
-        return part
-    members = objects.attributes(tensor)
-    return Shell.of(tensor).around(members | {path[0]: with_part(members[path[0]], path[1:], part)})
+def with_parts(
+    name: str, tensor: torch.Tensor, replace: Callable[[str, torch.Tensor], torch.Tensor]
+) -> torch.Tensor:
+    """The tensor, or one like it, with `replace(name, part)` for all that `taken_apart` gives."""
+    if not has_parts(tensor):
+        return replace(name, tensor)
+    old, shell = parts_of(tensor), Shell.of(tensor)
+    new = {key: with_parts(f"{name}.{key}", part, replace) for key, part in old.items()}
+    if all(new[key] is part for key, part in old.items()):
+        return tensor
+    if shell.device.type == "meta" and not any(part.is_meta for part in new.values()):
+        shell = shell._replace(device=torch.device("cpu"))
+    return shell.around(objects.attributes(tensor) | new)

@@ -240,7 +240,9 @@ class Surroundings:
         if objects.slots_of(type(tensor)):
             self._watch_members(tensor)
         self._shells.append((tensor, vars(tensor), shell := Shell.of(tensor)))
-        code = {name: getattr(tensor, name) for name in ("__torch_dispatch__", "__torch_function__")}
+        code = {
+            name: getattr(tensor, name) for name in ("__torch_dispatch__", "__torch_function__")
+        }
         return self._follow(shell, (objects.attributes(tensor) | code).items())
 
     def _instance(self, value: Any) -> Any:
@@ -338,7 +340,7 @@ class Surroundings:
             member = self._look_up(space, name)
             yield name, member
             own_module = isinstance(member, types.ModuleType) and not is_library(member.__name__)
-            if own_module and depth < 3:
+            if own_module and depth < 3 and not isinstance(member, torch_private.Namespace):
                 yield from self._in_module(vars(member), attributes, attributes, depth + 1)
 
 

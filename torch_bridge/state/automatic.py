@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
+from torch_bridge.signature.subclasses import taken_apart
 from torch_bridge.state.mesh import MeshPlacement
 from torch_bridge.state.model_plan import planned_axes
 
@@ -31,7 +32,9 @@ class AutoPlacement(MeshPlacement):
         self.is_settled = self.shards == 1
         if not self.is_settled:
             self.expert_axis, self.planned = MODEL, planned_axes(model, self.shards)
-            names = {name for name, _ in model.named_parameters(remove_duplicate=False)}
+            names = {
+                name for name, _ in taken_apart(model.named_parameters(remove_duplicate=False))
+            }
             self._waiting = names - self.planned.keys()
 
     def follow(self, derived: Mapping[str, int]) -> None:

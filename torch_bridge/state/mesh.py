@@ -14,7 +14,9 @@ import torch
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 
 from torch_bridge.errors import BridgeError
+from torch_bridge.signature.subclasses import taken_apart
 from torch_bridge.state.convert import as_tensor, host_copy, host_view
+from torch_bridge.state.parts import axis_in_part
 from torch_bridge.state.placement import Placement
 from torch_bridge.targets import TPU
 
@@ -63,9 +65,10 @@ class MeshPlacement(Placement):
         return math.prod(self.mesh.shape[axis] for axis in axes)
 
     def _match(self, patterns: Mapping[Any, Any], model: torch.nn.Module) -> None:
-        """A tensor takes the first pattern that matches any of its names."""
-        tensors: dict[str, torch.Tensor] = dict(model.named_parameters(remove_duplicate=False))
-        tensors |= dict(model.named_buffers(remove_duplicate=False))
+        """A tensor takes the first pattern that matches any of its names, or its whole's."""
+        wholes: dict[str, torch.Tensor] = dict(model.named_parameters(remove_duplicate=False))
+        wholes |= dict(model.named_buffers(remove_duplicate=False))
+        tensors = wholes | dict(taken_apart(wholes.items()))
         chosen: dict[int, PartitionSpec] = {}
         used: set[Any] = set()
         for pattern, spec in patterns.items():
@@ -86,11 +89,23 @@ class MeshPlacement(Placement):
                     f"covers a whole name, with * for any part; the closest names are {near}"
                 )
             for name in names:
-                chosen.setdefault(id(tensors[name]), spec)
+                chosen.setdefault(id(whole := tensors[name]), spec)
+                for _, part in taken_apart([(name, whole)]):
+                    if id(part) not in chosen:
+                        chosen[id(part)] = self._for_part(spec, whole.shape, part.shape)
         self._specs = {name: chosen[id(t)] for name, t in tensors.items() if id(t) in chosen}
         self.batch_axes = tuple(a for a in self.batch_axes if a in _BATCH_AXES or a not in used)
         for name in self._specs:
             self.state_sharding(name, tuple(tensors[name].shape))
+
+    def _for_part(self, spec: PartitionSpec, whole: Any, part: Any) -> PartitionSpec:
+        """An axis that does not divide stays whole, as that of one scale for each row does."""
+        entries: list[Any] = [None] * len(part)
+        for axis, entry in enumerate(spec[: len(whole)]):
+            place = axis_in_part(axis, whole, part)
+            if entry and place is not None and part[place] % self._size(_axes(entry)) == 0:
+                entries[place] = entry
+        return PartitionSpec(*entries)
 
     def state_sharding(self, name: str | None, shape: tuple[int, ...]) -> Sharding:
         """The layout of a parameter or a buffer, or of a tensor that has no such name."""

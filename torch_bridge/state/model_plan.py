@@ -6,6 +6,9 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import nn
 
+from torch_bridge.signature.subclasses import taken_apart
+from torch_bridge.state.parts import axis_in_part
+
 # What PEFT puts between a layer and its own weights.
 _WRAPPING = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)(?=\.)")
 _ADAPTER = re.compile(r"(.+)\.lora_(?:embedding_)?(A|B|magnitude_vector)\.[^.]+(\.weight|\.bias)?")
@@ -24,8 +27,12 @@ def planned_axes(model: nn.Module, shards: int) -> dict[str, int | None]:
                 if not nn.parameter.is_lazy(tensor):
                     for axis in _axis(owner, plan, name, tensor, shards):
                         found.setdefault(id(tensor), axis)
-    named = model.named_parameters(remove_duplicate=False)
-    return {name: found[id(tensor)] for name, tensor in named if id(tensor) in found}
+    axes: dict[str, int | None] = {}
+    for name, tensor in model.named_parameters(remove_duplicate=False):
+        for key, part in taken_apart([(name, tensor)]) if id(tensor) in found else ():
+            axis = found[id(tensor)]
+            axes[key] = None if axis is None else axis_in_part(axis, tensor.shape, part.shape)
+    return axes
 
 
 def _plan_of(module: nn.Module) -> dict[str, str]:

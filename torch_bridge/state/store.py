@@ -12,7 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from torch_bridge.compat import torch_private
 from torch_bridge.errors import BridgeError
 from torch_bridge.ir.dtypes import exact_dtype
-from torch_bridge.signature.subclasses import taken_apart
+from torch_bridge.signature.subclasses import taken_apart, with_parts
 from torch_bridge.signature.surroundings import memory_of
 from torch_bridge.state import exposure
 from torch_bridge.state.convert import CPU, copy_to_torch, to_torch
@@ -183,17 +183,20 @@ class Store:
         self.take_edits()
         newer = {memory_of(slot.tensor): slot for slot in self.ahead()}
         copies: dict[Any, torch.Tensor] = {}
+
+        def current(_: str, tensor: torch.Tensor) -> torch.Tensor:
+            if tensor.layout is not torch.strided or (memory := memory_of(tensor)) not in newer:
+                return tensor
+            if memory not in copies:
+                slot = newer[memory]
+                copies[memory] = (
+                    gathered(slot) if tensor.is_meta else slot.value().to(tensor.device, copy=True)
+                )
+            return copies[memory]
+
         for name, tensor in entries.items() if newer else ():
-            dense = isinstance(tensor, torch.Tensor) and tensor.layout is torch.strided
-            if dense and (memory := memory_of(tensor)) in newer:
-                if memory not in copies:
-                    slot = newer[memory]
-                    copies[memory] = (
-                        gathered(slot)
-                        if tensor.is_meta
-                        else slot.value().to(tensor.device, copy=True)
-                    )
-                entries[name] = copies[memory]
+            if isinstance(tensor, torch.Tensor):
+                entries[name] = with_parts(name, tensor, current)
 
     def write_back(self) -> None:
         """Bring the original module up to date."""
@@ -213,19 +216,24 @@ class Store:
     def _materialize(self) -> None:
         """A meta tensor cannot take values, so a new one takes all of its places in the module."""
         made: dict[Slot, torch.Tensor] = {}
+
+        def with_values(_: str, old: torch.Tensor) -> torch.Tensor:
+            if not old.is_meta:
+                return old
+            slot = self.slot(old)
+            if slot.ahead:
+                new = gathered(slot)
+                if isinstance(old, torch.nn.Parameter):
+                    new = torch.nn.Parameter(new, old.requires_grad)
+                vars(new).update(vars(old))
+                made[slot] = new
+                self.slot(new).name = slot.name
+                self.slot(new).settle(slot.release())
+            return made.get(slot, old)
+
         for module in self.model.modules():
             places: Any
             for places in (torch_private.parameters_of(module), torch_private.buffers_of(module)):
                 for name, old in places.items():
-                    if old is None or not old.is_meta:
-                        continue
-                    slot = self.slot(old)
-                    if slot.ahead:
-                        new = gathered(slot)
-                        if isinstance(old, torch.nn.Parameter):
-                            new = torch.nn.Parameter(new, old.requires_grad)
-                        vars(new).update(vars(old))
-                        made[slot] = new
-                        self.slot(new).name = slot.name
-                        self.slot(new).settle(slot.release())
-                    places[name] = made.get(slot, old)
+                    if old is not None and old.is_meta:
+                        places[name] = with_parts(name, old, with_values)

@@ -11,7 +11,10 @@ from torch import fx
 
 from torch_bridge.passes.splits import ATTENTION, Split, carried, name_of, shape_of
 
-_FACTORS = {"mm": (0, 1), "bmm": (0, 1), "addmm": (1, 2), "baddbmm": (1, 2)}
+_FACTORS = {
+    **dict.fromkeys(["mm", "bmm", "_int_mm", "_scaled_mm"], (0, 1)),
+    **dict.fromkeys(["addmm", "baddbmm"], (1, 2)),
+}
 _GROUPED = ("_grouped_mm", "grouped_mm_transposed")
 _MOST_PACKED = 3  # Queries, keys and values.
 
