@@ -74,6 +74,7 @@ def test_gradients_pass_through_and_reach_a_weight_that_asks():
         fast.train_step(lambda m, x: m(x).sum(), optax.sgd(0.1))(x)
 
 
+@pytest.mark.slow
 def test_a_part_that_requires_a_gradient_is_no_parameter():
     model = quantised(mlp())
     scale = model[0].weight.scale.requires_grad_().clone()
@@ -104,6 +105,50 @@ def test_parts_of_parts_and_ties(no_grad):
     assert "0.weight.steps.steps" in fast.params and "1.weight.scale" not in fast.params
 
 
+def test_arguments_and_results(no_grad, monkeypatch):
+    def body(m, x, given):
+        given.mul_(2)
+        m.kept = steps_of(x + given)
+        return m.kept, given, m.weight, steps_of(m.weight + given)
+
+    weight, given = steps_of(torch.randn(4, 4)), steps_of(torch.randn(4, 4))
+    fast, reference = pair(Lambda(body, weight=weight, kept=weight.clone()), strict=True)
+    twin = given.clone()
+    for gain in (1.0, 1.0, 3.0):
+        monkeypatch.setattr(Steps, "gain", gain)
+        x = torch.randn(4, 4)
+        got, want = fast(x, given), reference(x, twin)
+        assert got[0] is fast.kept and got[1] is given
+        same([(type(t), t.steps, t.scale) for t in got], [(Steps, t.steps, t.scale) for t in want])
+    assert fast.stats.traces == 2
+
+
+@pytest.mark.slow
+def test_the_class_of_an_argument_is_followed(no_grad, monkeypatch):
+    fast, reference = pair(mlp(), strict=True)
+    for rows, gain in enumerate((1.0, 2.0, 2.0, 2.0), 3):
+        monkeypatch.setattr(Steps, "gain", gain)
+        agree(fast, reference, steps_of(torch.randn(max(rows, 4), 4)))
+
+
+def test_where_arguments_and_results_are_refused(tmp_path):
+    x, refusal = torch.randn(4, 4), "only a plain call with tensors"
+    with pytest.raises(BridgeError, match="Steps that requires a gradient"):
+        JittableModule(mlp(), strict=True)(steps_of(x).requires_grad_())
+    returning = JittableModule(Lambda(lambda m, x: steps_of(x)))
+    with pytest.raises(BridgeError, match=refusal):
+        returning(x.numpy())
+    with pytest.raises(BridgeError, match=refusal):
+        returning.export(tmp_path / "result", (x,))
+    with pytest.raises(BridgeError, match=refusal):
+        JittableModule(mlp()).export(tmp_path / "argument", (steps_of(x),))
+    with pytest.raises(BridgeError, match=refusal):
+        JittableModule(Lambda(lambda m, x: m.w, w=steps_of(x))).export(tmp_path / "state", (x,))
+    step = JittableModule(mlp()).train_step(lambda m, x: m(x).sum(), optax.sgd(1), accumulate=2)
+    with pytest.raises(BridgeError, match="cannot be cut"):
+        step(steps_of(x))
+
+
 FACTOR = torch.tensor([2.0])
 
 
@@ -123,6 +168,7 @@ class ReadsBelow(Steps):
 
 
 @pytest.mark.parametrize("kind", [ReadsAbove, ReadsBelow])
+@pytest.mark.slow
 def test_a_value_that_the_subclass_reads_is_guarded(kind, no_grad):
     weight = kind(torch.ones(4, 4, dtype=torch.int8), torch.rand(4, 1))
     model = Lambda(lambda m, x: nn.functional.linear(x, m.weight), weight=weight)
@@ -167,7 +213,7 @@ def _sets_data(m, x):
     [
         (_sets_a_part, "sets an attribute of a Steps"),
         (_sets_data, "runs in eager"),
-        (lambda m, x: (x @ m.weight, m.weight)[1:], "returns or stores a Steps"),
+        (lambda m, x: x @ m.weight.requires_grad_(), "changes the form of a Steps"),
         (lambda m, x: (x @ m.opaque).as_subclass(torch.Tensor), "Opaque is a tensor subclass"),
     ],
 )
@@ -181,6 +227,7 @@ def test_what_cannot_be_followed_runs_eagerly(body, reason, no_grad):
     same(fast.weight.scale, reference.weight.scale)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("driver", DRIVERS)
 def test_every_driver(driver, tmp_path):
     model = quantised(Tiny())
@@ -215,6 +262,7 @@ def test_parts_on_the_meta_device_take_values(no_grad):
     same(model(x), reference(x))
 
 
+@pytest.mark.slow
 def test_jaxs_transformations():
     model, xs = quantised(mlp()), torch.randn(2, 5, 4, requires_grad=True)
     model[2].weight.requires_grad_()

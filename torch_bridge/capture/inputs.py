@@ -13,7 +13,7 @@ from torch_bridge.errors import Untraceable
 from torch_bridge.ir.dtypes import exact_dtype
 from torch_bridge.signature import objects
 from torch_bridge.signature.arguments import require_plain
-from torch_bridge.signature.subclasses import Shell, has_parts, parts_of
+from torch_bridge.signature.subclasses import Shell, has_parts, is_traced, parts_of
 from torch_bridge.signature.surroundings import Surroundings
 
 
@@ -59,9 +59,7 @@ class Inputs:
     @staticmethod
     def is_traced(tensor: torch.Tensor) -> bool:
         """Whether a tensor has no data."""
-        if type(tensor) is torch_private.FakeTensor:
-            return True
-        return has_parts(tensor) and any(map(Inputs.is_traced, parts_of(tensor).values()))
+        return is_traced(tensor)
 
     def stand_in(self, tensor: torch.Tensor) -> torch.Tensor:
         """The traced tensor to use in the place of this one."""
@@ -73,9 +71,9 @@ class Inputs:
         if number in self._shells:
             self._require_same_parts(number)
             return self._shells[number][0]
-        if has_parts(tensor):
-            return self._shell(number, tensor)
         with torch_private.no_function_modes(), torch_private.no_dispatch_modes():
+            if has_parts(tensor):
+                return self._shell(number, tensor)
             require_plain(tensor)
             if number is None:
                 number = self._numbers[id(tensor)] = len(self.real)
@@ -101,7 +99,7 @@ class Inputs:
         """The same subclass around stand-ins. It is no input, though it may get a gradient."""
         shell = Shell.of(tensor)
         if number is None:  # As a rule the call has made it. Its parts are swapped when used.
-            if shell.requires_grad and not self.is_traced(tensor):
+            if shell.requires_grad and not is_traced(tensor):
                 raise Untraceable(f"a {shell.kind.__name__} outside the model requires a gradient")
             return tensor
         members = objects.attributes(tensor)

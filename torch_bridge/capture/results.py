@@ -10,10 +10,8 @@ from torch_bridge.capture import aliases
 from torch_bridge.capture.aliases import Cell, Formula, Region, Step
 from torch_bridge.capture.recorder import alias_of
 from torch_bridge.capture.tracer import Tracer
-from torch_bridge.compat import torch_private
 from torch_bridge.errors import Untraceable
 from torch_bridge.ir.graph import SYMBOLIC, Spec, region_of
-from torch_bridge.signature.arguments import require_plain
 
 _MOST_PATCHES = 64
 
@@ -74,8 +72,6 @@ class Outputs:
         inputs, results = self._tracer.inputs, []
         sharing: dict[Cell, list[int]] = collections.defaultdict(list)
         for number, tensor in enumerate(map(inputs.stand_in, tensors)):
-            if type(tensor) is not torch_private.FakeTensor:
-                require_plain(tensor)
             source, alias = inputs.number(tensor), alias_of(tensor)
             if source is None and isinstance(tensor, torch.nn.Parameter):
                 raise Untraceable("the call makes a new Parameter")

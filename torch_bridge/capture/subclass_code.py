@@ -52,6 +52,8 @@ def call_function(tracer: Tracer, func: Any, types: Any, args: Any, kwargs: Any)
 
 def call_operator(tracer: Tracer, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
     """An operator, by the first subclass's `__torch_dispatch__` that takes it."""
+    if torch.Tag.inplace_view in func.tags:
+        raise Untraceable(f"{func} changes the shape of a tensor subclass in place")
     with torch_private.no_function_modes():
         args, kwargs = map_tensors(tracer.inputs.stand_in, (args, kwargs))
     with tracer, _StandIns(tracer):

@@ -10,7 +10,6 @@ import torch
 from torch_bridge.errors import Untraceable
 from torch_bridge.ir.dtypes import torch_dtype
 from torch_bridge.signature.objects import public_attributes
-from torch_bridge.signature.subclasses import has_parts
 from torch_bridge.signature.template import Builder, Flattener, Template, leaves, with_numbers
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -24,11 +23,6 @@ def require_plain(tensor: torch.Tensor) -> None:
         or not issubclass(kind, torch.nn.Parameter)
         or torch.nn.parameter.is_lazy(tensor)
     )
-    if custom and has_parts(tensor):
-        raise Untraceable(
-            f"the call takes, returns or stores a {kind.__name__}, which only the model can hold. "
-            "Pass the tensors that it is made of"
-        )
     if custom:
         raise Untraceable(f"{kind.__name__} is a tensor subclass with behaviour of its own")
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:

@@ -61,10 +61,23 @@ def has_parts(tensor: torch.Tensor) -> bool:
         return not (tensor.is_conj() or tensor.is_neg() or torch_private.data_address(tensor))
 
 
+def code_of(kind: type) -> list[Any]:
+    """What decides how a class of tensors behaves."""
+    hooks = (getattr(kind, name) for name in ("__torch_dispatch__", "__torch_function__"))
+    return [kind, *(getattr(hook, "__func__", hook) for hook in hooks)]
+
+
 def parts_of(tensor: torch.Tensor) -> dict[str, torch.Tensor]:
     """The attributes that are tensors."""
     members = objects.attributes(tensor).items()
     return {name: member for name, member in members if isinstance(member, torch.Tensor)}
+
+
+def is_traced(tensor: torch.Tensor) -> bool:
+    """Whether a tensor, or any of its parts, has no data since a capture has made it."""
+    if type(tensor) is torch_private.FakeTensor:
+        return True
+    return has_parts(tensor) and any(map(is_traced, parts_of(tensor).values()))
 
 
 def taken_apart(named: Iterable[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:

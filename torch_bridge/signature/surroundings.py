@@ -25,7 +25,7 @@ from torch_bridge.signature.dict_watch import DictWatch
 from torch_bridge.signature.hidden import hidden_state, require_no_hidden_writes
 from torch_bridge.signature.objects import MISSING, Identity, Value
 from torch_bridge.signature.size import is_large
-from torch_bridge.signature.subclasses import Shell, has_parts
+from torch_bridge.signature.subclasses import Shell, code_of, has_parts
 
 MAX_OBJECTS = 1_000_000
 
@@ -240,10 +240,8 @@ class Surroundings:
         if objects.slots_of(type(tensor)):
             self._watch_members(tensor)
         self._shells.append((tensor, vars(tensor), shell := Shell.of(tensor)))
-        code = {
-            name: getattr(tensor, name) for name in ("__torch_dispatch__", "__torch_function__")
-        }
-        return self._follow(shell, (objects.attributes(tensor) | code).items())
+        code = [("__class__", member) for member in code_of(shell.kind)]
+        return self._follow(shell, [*objects.attributes(tensor).items(), *code])
 
     def _instance(self, value: Any) -> Any:
         kind = type(value)

@@ -10,15 +10,16 @@ import jax
 import numpy as np
 import torch
 
-from torch_bridge.errors import Untraceable
+from torch_bridge.errors import BridgeError, Untraceable
 from torch_bridge.ir.expressions import Expression, evaluate
 from torch_bridge.ir.graph import SYMBOLIC
 from torch_bridge.signature import objects
 from torch_bridge.signature.objects import Identity, Value
+from torch_bridge.signature.subclasses import Shell, code_of, has_parts, is_traced, parts_of
 
 # A template is a Value, an Identity, or a tuple that starts with one of these tags.
-TENSOR, TUPLE, OBJECT, SEEN, KNOWN, CODE, ARRAY, NUMBER = (
-    "tensor", "tuple", "object", "seen", "known", "code", "array", "number",
+TENSOR, TUPLE, OBJECT, SEEN, KNOWN, CODE, ARRAY, NUMBER, SUBCLASS = (
+    "tensor", "tuple", "object", "seen", "known", "code", "array", "number", "subclass",
 )  # fmt: skip
 Template = Any
 
@@ -87,12 +88,35 @@ class Flattener:
 
     def _tensor(self, value: Any) -> Template:
         self._met += 1
+        if type(value) is not torch.Tensor and isinstance(value, torch.Tensor) and has_parts(value):
+            return self._subclass(value)
         # Arrays of JAX are immutable, so it does not matter whether two of them are one.
         template = self._seen.get(id(value)) if isinstance(value, torch.Tensor) else None
         if template is None:
             template = self._seen[id(value)] = TENSOR, len(self.tensors)
             self.tensors.append(value)
         return template
+
+    def _subclass(self, value: torch.Tensor) -> Template:
+        """A tensor with parts is an object that holds them. One of the model's is copied."""
+        if self._known and id(value) in self._known and is_traced(value):
+            return KNOWN, self._known[id(value)]
+        if id(value) in self._seen:
+            return self._seen[id(value)]
+        shell = Shell.of(value)
+        if shell.requires_grad and torch.is_grad_enabled():
+            raise Untraceable(
+                f"the call takes or makes a {shell.kind.__name__} that requires a gradient, which "
+                "its parts do not carry"
+            )
+        if any(isinstance(n, SYMBOLIC) for n in (*shell.shape, *shell.strides, shell.offset)):
+            raise Untraceable(f"the size of a {shell.kind.__name__} varies")
+        self._seen[id(value)] = SEEN, len(self.objects)
+        self.objects.append(value)
+        self.code += code_of(shell.kind)
+        named = objects.attributes(value).items()
+        attributes = tuple([(name, self.describe(member)) for name, member in named])
+        return SUBCLASS, shell._replace(requires_grad=False), attributes
 
     def _object(self, value: Any) -> Template:
         self._seen[id(value)] = SEEN, len(self.objects)
@@ -146,6 +170,8 @@ class Builder:
             return tuple.__new__(detail, members) if in_python else detail(members)
         if tag == OBJECT:
             return self._object(*template[1:])
+        if tag == SUBCLASS:
+            return self._subclass(*template[1:])
         if tag == KNOWN:
             assert self._known is not None
             return self._known(detail)
@@ -155,6 +181,21 @@ class Builder:
         if tag == ARRAY:
             return detail.value.copy()
         return self.objects[detail] if tag == SEEN else self._code[detail]
+
+    def _subclass(self, shell: Shell, attributes: Any) -> torch.Tensor:
+        original = None if self._originals is None else self._originals[len(self.objects)]
+        self.objects.append(value := shell.around({}))
+        for name, template in attributes:
+            objects.set_attribute(value, name, member := self.build(template))
+            is_part = type(template) is tuple and template[0] == TENSOR
+            if is_part and not isinstance(member, torch.Tensor):
+                raise BridgeError(
+                    f"a {shell.kind.__name__} can hold only tensors, so only a plain call with "
+                    "tensors can take or return one. Pass or return its parts"
+                )
+            if is_part and original is not None and member.shape != parts_of(original)[name].shape:
+                raise Untraceable(f"a {shell.kind.__name__} cannot be cut or padded by its parts")
+        return value
 
     def _object(self, kind: type, entries: Any, attributes: Any, extra: Any, fresh: bool) -> Any:
         base = objects.base_of(kind)
