@@ -7,6 +7,8 @@ from pathlib import Path
 import jax
 import pytest
 import torch
+import transformers
+from quantised import FORMS, quantised
 
 import torch_bridge as tb
 from benchmarks.layers import LLAMA_3_8B
@@ -36,6 +38,25 @@ def test_a_configuration_that_fits_only_with_short_texts(target, tmp_path, capsy
     words = ["plan", str(tmp_path), "--target", target, "--batch", "128", "--tokens"]
     assert main([*words, "16"]) == 0 and "by the compiler's estimate" in capsys.readouterr().out
     assert main([*words, "4096"]) == 1 and "DOES NOT FIT, by" in capsys.readouterr().out
+
+
+@pytest.mark.sweep
+def test_eight_billion_weights_of_four_bits_fit_in_16_gib(target):
+    config = transformers.LlamaConfig(**LLAMA_3_8B | {"num_hidden_layers": 32})
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        found = tb.plan(quantised(model, "nf4"), target)
+    assert found.weights < 5 * GIB and found.memory - found.left < CHIPS["v5e"].memory / 2
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("form", FORMS)
+@torch.no_grad()
+def test_each_quantised_form_compiles(form, target, device):
+    layers = torch.nn.Sequential(*(torch.nn.Linear(256, 256, bias=False) for _ in range(2)))
+    fast = tb.JittableModule(quantised(layers.bfloat16(), form), device=device, strict=True)
+    account = account_of(fast.lower(torch.ones(8, 256).bfloat16()), find_machine(target).chip, {})
+    assert account.arguments < 1.3 * 2 * 256 * 256
 
 
 @pytest.mark.sweep

@@ -1,14 +1,12 @@
 """Models that torchao has quantised."""
 
-import copy
-
 import jax
 import optax
 import peft
 import pytest
 import torch
 import transformers as hf
-from helpers import agree, as_torch, grads, same
+from helpers import TOLERANCES, agree, as_torch, grads, same
 from language_models import causal, prompts
 from quantised import FORMS, quantised
 from torch import nn
@@ -16,7 +14,9 @@ from torch import nn
 import torch_bridge as tb
 from torch_bridge import JittableModule
 
-slow = pytest.mark.slow
+pytest.importorskip("torchao", reason="the dev extra has it")
+slow, sweep = pytest.mark.slow, pytest.mark.sweep
+USUAL = ("int8", "int4")
 
 
 def network(form, dtype=torch.float32):
@@ -30,9 +30,9 @@ def llama(form):
 
 
 @pytest.mark.parametrize(
-    "dtype", [torch.float32, pytest.param(torch.bfloat16, marks=slow)], ids=str
+    "dtype", [torch.float32, pytest.param(torch.bfloat16, marks=sweep)], ids=str
 )
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", [pytest.param(x, marks=[] if x in USUAL else slow) for x in FORMS])
 def test_each_form_compiles_and_stays_narrow(form, dtype, no_grad):
     model, x = network(form, dtype), torch.randn(3, 5, 64).to(dtype)
     fast = JittableModule(model, strict=True)
@@ -42,7 +42,7 @@ def test_each_form_compiles_and_stays_narrow(form, dtype, no_grad):
     assert narrow < 1.3 * (64 + 32) * 160
 
 
-@slow
+@sweep
 @pytest.mark.parametrize("form", FORMS)
 def test_padded_sizes_new_weights_and_an_export(form, no_grad, tmp_path):
     model = network(form)
@@ -59,16 +59,22 @@ def test_a_model_that_is_quantised_after_it_is_wrapped(no_grad):
     model, x = nn.Sequential(nn.Linear(32, 16)), torch.randn(2, 32)
     fast = JittableModule(model, strict=True)
     before = fast(x)
-    assert not torch.equal(before, agree(fast, quantised(model, "int8"), x))
+    assert not torch.equal(before, agree(quantised(fast, "int8"), model, x))
+    with torch.autocast("cpu"):
+        rtol, atol = TOLERANCES[torch.bfloat16]
+        same(fast(x), model(x), rtol=rtol, atol=atol)
     agree(fast.bfloat16(), model, x.bfloat16())
 
 
 @slow
-@pytest.mark.parametrize(("form", "sharding"), [("int8", None), ("int8", "auto"), ("nf4", "fsdp")])
-def test_generate(form, sharding):
+@pytest.mark.parametrize(
+    ("form", "sharding"), [("int8", "auto"), pytest.param("nf4", "fsdp", marks=sweep)]
+)
+def test_generate_on_a_mesh(form, sharding):
     model, inputs = llama(form), prompts(5, 3)
-    mesh = {"mesh": jax.make_mesh((2,), ("model",)), "sharding": sharding} if sharding else {}
-    fast = JittableModule(model, strict=True, **mesh)
+    fast = JittableModule(
+        model, strict=True, mesh=jax.make_mesh((2,), ("model",)), sharding=sharding
+    )
     same(fast.generate(**inputs, max_new_tokens=6), model.generate(**inputs, max_new_tokens=6))
     assert fast.stats.compiles == 2
     if sharding == "auto":
@@ -78,7 +84,7 @@ def test_generate(form, sharding):
 
 @slow
 @pytest.mark.filterwarnings("ignore:TorchaoLoraLinear")
-@pytest.mark.parametrize("form", ["int8", "nf4"])
+@pytest.mark.parametrize("form", ["int8", pytest.param("nf4", marks=sweep)])
 def test_lora_over_a_quantised_base(form, tmp_path):
     def adapted():  # A copy of an NF4 weight is quantised again.
         torch.manual_seed(0)
@@ -107,11 +113,12 @@ def test_smollm2_in_int8():
     text = "The history of the steam engine begins long before James Watt, because"
     inputs = hf.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt")
     lengths = {"min_new_tokens": 32, "max_new_tokens": 32}
-    model = quantised(copy.deepcopy(model), "int8")
+    model = quantised(model, "int8")
     before = {id(array): array for array in jax.live_arrays()}
     fast = JittableModule(model, strict=True)
     same(fast.generate(**inputs, **lengths), model.generate(**inputs, **lengths))
     assert fast.stats.compiles == 2
-    held = sum(array.nbytes for array in jax.live_arrays() if id(array) not in before)
+    made = (array for array in jax.live_arrays() if id(array) not in before)
+    held = sum({array.unsafe_buffer_pointer(): array.nbytes for array in made}.values())
     print("HELD", held, floats)
     assert floats / 4 < held < floats / 2

@@ -12,13 +12,14 @@ from torch_bridge import BridgeError, JittableModule
 from torch_bridge.ops import int4
 
 E4, E5 = torch.float8_e4m3fn, torch.float8_e5m2
+NEWER = pytest.mark.skipif(torch.__version__ < "2.13", reason="older releases lack the CPU kernel")
 
 
 def check(function, *args):
     agree(*pair(Lambda(lambda m, *given: function(*given)), strict=True), *args)
 
 
-@pytest.mark.parametrize("dtype", [torch.int8, torch.uint8], ids=str)
+@pytest.mark.parametrize("dtype", [torch.int8, pytest.param(torch.uint8, marks=NEWER)], ids=str)
 def test_integers_are_exact(dtype):
     left = torch.randint(256, (5, 2000)).to(dtype)
     right = torch.randint(256, (2000, 3)).to(torch.int8)
@@ -39,7 +40,7 @@ def test_int8_weights(dtype):
     [
         ((E4, E4), ((), ()), False, False, torch.float32),
         ((E4, E5), ((1,), (1, 1)), True, True, torch.bfloat16),
-        ((E5, E4), ((5, 1), (1, 3)), True, False, torch.float16),
+        pytest.param((E5, E4), ((5, 1), (1, 3)), True, False, torch.float16, marks=NEWER),
         ((E4, E4), ((), ()), False, False, None),
         ((E4, E4), ((), ()), False, True, E5),
     ],
@@ -52,6 +53,7 @@ def test_scaled_products(kinds, scales, bias, result_scale, dtype):
     check(lambda a, b, *more: torch._scaled_mm(a, b.t(), *more, dtype).float(), left, right, *more)
 
 
+@NEWER
 def test_scaled_products_by_recipe():
     recipe = torch.nn.functional.ScalingType.RowWise
 
@@ -103,7 +105,7 @@ def test_unpacking_undoes_packing(layout):
     same(int4.unpacked(int4.packed(steps, layout), layout), steps)
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_the_layout_without_vector_instructions_is_known():
     code = "from torch_bridge.ops.int4 import own_layout; assert not own_layout().halves"
     variables = os.environ | {"ATEN_CPU_CAPABILITY": "default"}

@@ -25,18 +25,22 @@ def memory(fast, lowered):
     return found.argument_size_in_bytes, found.temp_size_in_bytes
 
 
-@pytest.mark.parametrize("precision", [None, "bfloat16", "int8"])
+@pytest.mark.parametrize(
+    "precision", [None, *(pytest.param(x, marks=pytest.mark.slow) for x in ("bfloat16", "int8"))]
+)
 def test_a_call_has_one_float_copy_at_a_time(precision, no_grad):
     fast = JittableModule(stack(), precision=precision)
     arguments, scratch = memory(fast, fast.lower(torch.randn(4, WIDTH)))
     assert arguments < 0.27 * FLOATS and scratch < 0.3 * FLOATS
 
 
+@pytest.mark.slow
 def test_without_the_pass_it_has_all(no_grad):
     fast = JittableModule(stack(), skip_passes="widening")
     assert memory(fast, fast.lower(torch.randn(4, WIDTH)))[1] > 0.8 * FLOATS
 
 
+@pytest.mark.slow
 def test_backward_makes_its_own_copies():
     model, x = stack(), torch.randn(4, WIDTH)
     fast, reference = pair(model, strict=True)
@@ -53,7 +57,7 @@ def test_backward_makes_its_own_copies():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"remat": nn.Linear}, {"accumulate": 2}], ids=str)
-@pytest.mark.parametrize("form", ["steps", "nf4"])
+@pytest.mark.parametrize("form", ["steps", pytest.param("nf4", marks=pytest.mark.sweep)])
 def test_a_train_step_keeps_no_copies(form, options):
     model, x = stack(form), torch.randn(4, WIDTH)
     fast, reference = pair(model, strict=True)
@@ -64,7 +68,7 @@ def test_a_train_step_keeps_no_copies(form, options):
     same(fast.state_dict()["0.bias"], reference[0].bias - reference[0].bias.grad)
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_decoding_keeps_no_copies():
     model = causal(hidden_size=128, intermediate_size=512, num_hidden_layers=4)
     floats = sum(parameter.nbytes for parameter in model.parameters())

@@ -14,6 +14,7 @@ import jax
 import pytest
 import torch
 from helpers import Lambda, mlp
+from quantised import quantised
 from torch import nn
 
 import torch_bridge as tb
@@ -56,6 +57,13 @@ def no_compilers(monkeypatch, tmp_path):
 def test_targets_count_chips_as_their_makers_do():
     names = "v5e", "V5E-8", "v6e-256", "v5p-8", "h100-16"
     assert [find_machine(name).chips for name in names] == [1, 8, 256, 4, 16]
+
+
+@pytest.mark.parametrize("train", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_quantised_weight_counts_by_its_parts(here, train):
+    found = tb.plan(quantised(nn.Linear(64, 32)), "v5e", inputs=torch.ones(2, 64), train=train)
+    assert found.weights == 64 * 32 + 4 * 32 + 4 * 32 and "Steps, float32" in found.description
+    assert found.optimizer == train * (2 * 4 * 32 + 4)
 
 
 @pytest.mark.slow
