@@ -66,9 +66,9 @@ def test_a_model_that_is_quantised_after_it_is_wrapped(no_grad):
     agree(fast.bfloat16(), model, x.bfloat16())
 
 
-@slow
 @pytest.mark.parametrize(
-    ("form", "sharding"), [("int8", "auto"), pytest.param("nf4", "fsdp", marks=sweep)]
+    ("form", "sharding"),
+    [pytest.param("int8", "auto", marks=slow), pytest.param("nf4", "fsdp", marks=sweep)],
 )
 def test_generate_on_a_mesh(form, sharding):
     model, inputs = llama(form), prompts(5, 3)
@@ -82,9 +82,10 @@ def test_generate_on_a_mesh(form, sharding):
         assert steps.addressable_shards[0].data.shape == (32, 32)
 
 
-@slow
 @pytest.mark.filterwarnings("ignore:TorchaoLoraLinear")
-@pytest.mark.parametrize("form", ["int8", pytest.param("nf4", marks=sweep)])
+@pytest.mark.parametrize(
+    "form", [pytest.param("int8", marks=slow), pytest.param("nf4", marks=sweep)]
+)
 def test_lora_over_a_quantised_base(form, tmp_path):
     def adapted():  # A copy of an NF4 weight is quantised again.
         torch.manual_seed(0)
