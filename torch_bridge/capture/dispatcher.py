@@ -4,7 +4,15 @@ from typing import Any
 
 import torch
 
-from torch_bridge.capture import counts, cuda_layers, masked_writes, mutation, picks, special
+from torch_bridge.capture import (
+    counts,
+    cuda_layers,
+    masked_writes,
+    mutation,
+    picks,
+    special,
+    subclass_code,
+)
 from torch_bridge.capture.tracer import Tracer
 from torch_bridge.capture.witness import LookingAway
 from torch_bridge.compat import torch_private
@@ -12,6 +20,7 @@ from torch_bridge.errors import Untraceable
 from torch_bridge.ir.schemas import map_tensors, schema_of
 from torch_bridge.ops import cuda_kernels
 from torch_bridge.ops.registry import has_rule
+from torch_bridge.signature.subclasses import can_have_parts
 from torch_bridge.xla import signals
 
 _UNRECORDED = ("prim", "profiler")
@@ -34,6 +43,8 @@ class Dispatcher(Tracer):
         kwargs = kwargs or {}
         if self._paused or func.namespace in _UNRECORDED:
             return func(*args, **kwargs)
+        if any(map(can_have_parts, types)):
+            return subclass_code.call_operator(self, func, types, args, kwargs)
         with LookingAway(), torch_private.no_function_modes():
             if not self._decomposing:
                 if func is not _DETACH:  # Autograd detaches in places that cannot take an error.

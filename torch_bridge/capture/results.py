@@ -127,6 +127,7 @@ class Outputs:
     def writes(self) -> list[Write]:
         """The changed inputs."""
         inputs, writes = self._tracer.inputs, {}
+        inputs.require_same_subclasses()
         for number, tensor in inputs.stand_ins.items():
             is_state = number >= self._arguments and tensor.is_leaf
             if is_state and tensor.requires_grad != inputs.forms[number].requires_grad:
