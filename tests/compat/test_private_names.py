@@ -14,9 +14,13 @@ import torch_bridge
 from torch_bridge import BridgeError, compat
 from torch_bridge.compat import (  # noqa: F401
     jax_private,
+    jax_tracers,
     safetensors_private,
+    torch_higher_order,
     torch_private,
+    torch_quantized,
     torch_symbolic,
+    torch_transforms,
     transformers_private,
 )
 

@@ -13,9 +13,10 @@ from torch_bridge.passes import pipeline
 from torch_bridge.passes.pipeline import PASSES, Pass
 
 aten = torch.ops.aten
-ON_CPU = (
-    "simplify shared_heads used_rows attention batch_norm channels_last products hoist rounding"
-)
+ON_CPU = """
+    simplify shared_heads used_rows attention batch_norm channels_last products hoist rounding
+    widening
+"""
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 

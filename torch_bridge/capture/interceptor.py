@@ -17,6 +17,7 @@ from torch_bridge.capture import (
     parallel,
     rewritten,
     skipped_mask,
+    subclass_code,
     transforms,
     whole,
 )
@@ -71,7 +72,10 @@ class Interceptor(TorchFunctionMode):
             if pads:
                 args, kwargs = undisguised((args, kwargs))
             handler = _HANDLERS.get(func)
-            result = handler(self, func, args, kwargs) if handler else func(*args, **kwargs)
+            if handler in (None, Interceptor._reshape) and subclass_code.has_say(types):
+                result = subclass_code.call_function(self.tracer, func, types, args, kwargs)
+            else:
+                result = handler(self, func, args, kwargs) if handler else func(*args, **kwargs)
         except Untraceable as error:
             self.refusal = self.refusal or Untraceable(*error.args)
             raise

@@ -63,7 +63,7 @@ def _architecture(name: str, settings: dict[str, Any]) -> tuple[Any, Any]:
             f"comes with a model is never run. {_FACTORY}"
         )
     if "quantization_config" in settings:
-        raise BridgeError(f"{name} is quantized, which JAX cannot run. Use its unquantized form")
+        raise BridgeError(f"{name} is quantized, which this cannot load. Use its unquantized form")
     with _building(name):
         config = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(_local(settings))
         named = (getattr(transformers, str(kind), None) for kind in config.architectures or ())

@@ -23,6 +23,7 @@ from torch_bridge.ops.lowering import Lowering, key_from_seed
 from torch_bridge.passes.pipeline import chosen
 from torch_bridge.signature.arguments import Arguments
 from torch_bridge.signature.effects import Snapshot
+from torch_bridge.signature.subclasses import has_parts, taken_apart
 from torch_bridge.signature.surroundings import Surroundings
 from torch_bridge.signature.template import Builder, Flattener
 from torch_bridge.stages import Call, Core, trace
@@ -100,7 +101,8 @@ class _Trials:
         self._model, self._flat = model, Flattener()
         self._template = self._flat.describe((args, kwargs))
         self._around = Surroundings([model, *self._flat.code])
-        self._values = [tensor.detach().clone() for tensor in self._around.tensors]
+        self._tensors = [tensor for tensor in self._around.tensors if not has_parts(tensor)]
+        self._values = [tensor.detach().clone() for tensor in self._tensors]
 
     def arguments(self) -> Any:
         """Copies of `(args, kwargs)`, with tensors in the place of arrays."""
@@ -121,7 +123,7 @@ class _Trials:
                 yield
         finally:
             snapshot.restore()
-            for tensor, value in zip(self._around.tensors, self._values):
+            for tensor, value in zip(self._tensors, self._values):
                 if tensor.layout is torch.strided and not _identical(tensor, value):
                     with torch.inference_mode(tensor.is_inference()):
                         if (tensor.shape, tensor.dtype) == (value.shape, value.dtype):
@@ -135,8 +137,9 @@ class _Trials:
             args, kwargs = self.arguments()
             found = named_leaves(function(*args, **kwargs), "output")
             found |= named_leaves(args, "args") | named_leaves(kwargs, "kwargs")
-            before = dict(zip(map(id, self._around.tensors), self._values))
-            for name, tensor in (*self._model.named_parameters(), *self._model.named_buffers()):
+            before = dict(zip(map(id, self._tensors), self._values))
+            named = *self._model.named_parameters(), *self._model.named_buffers()
+            for name, tensor in taken_apart(named):
                 old = before.get(id(tensor))
                 unchanged = old is not None and _identical(tensor, old)
                 found[f"the model's {name}"] = old if unchanged else tensor.detach().clone()

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir
+from jax.interpreters import ad, batching, mlir
 
 from torch_bridge.targets import PORTABLE, TARGETS, Fault, Target
 
@@ -55,6 +55,9 @@ batching.defvectorized(mark_p)
 gate_p = Primitive("torch_bridge_gate")
 gate_p.multiple_results = True
 gate_p.def_abstract_eval(lambda *values: values)
+gate_p.def_impl(lambda *values: values)
+batching.primitive_batchers[gate_p] = lambda values, axes: (gate_p.bind(*values), axes)
+ad.primitive_jvps[gate_p] = lambda values, tangents: (gate_p.bind(*values), tangents)
 # An export has one program for several platforms, so the choice is made only in lowering.
 for _platform, _target in [*TARGETS.items(), (None, PORTABLE)]:
     _rule = functools.partial(_apply, target=_target)

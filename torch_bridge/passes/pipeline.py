@@ -31,6 +31,7 @@ from torch_bridge.passes.scan import scan_layers
 from torch_bridge.passes.shared_heads import share_heads
 from torch_bridge.passes.simplify import simplify
 from torch_bridge.passes.used_rows import keep_used_rows
+from torch_bridge.passes.widening import widen_late, widened_factors
 from torch_bridge.targets import Kernel, Target
 
 
@@ -62,6 +63,7 @@ PASSES = {
     "rejoin": Pass(rejoin_pieces, on_mesh=True, alone=False),
     "routing": Pass(route_on_each_device, on_mesh=True, targeted=True, alone=False),
     "constraints": Pass(constrain_activations, on_mesh=True, targeted=True, alone=False),
+    "widening": Pass(widen_late, on_mesh=True, symbolic=True),
     "remat": Pass(rematerialize, on_mesh=True, in_steps=True),
     "split_inputs": Pass(
         split_block_inputs, on_mesh=True, targeted=True, alone=False, in_steps=True
@@ -134,6 +136,8 @@ def before_partition(backward: Backward, target: Target, options: Options) -> Ba
         backward = rewritten(backward, lambda graph: fuse_attention(graph, (), target))
     if "constraints" in names:
         constrain_activations(backward.graph, (), target)
+    if "widening" in names and widened_factors(backward.graph):
+        backward = rewritten(backward, widen_late)
     return backward
 
 

@@ -27,7 +27,7 @@ PORTABLE = Target(
     summed_products=(),
     lacks={},
     passes=(
-        *("simplify", "shared_heads", "used_rows", "attention", "rounding"),
+        *("simplify", "shared_heads", "used_rows", "attention", "rounding", "widening"),
         *(
             "rejoin",
             "routing",

@@ -11,6 +11,7 @@ from torch_bridge.capture.values import really
 from torch_bridge.compat import torch_private
 from torch_bridge.errors import BridgeError, Untraceable
 from torch_bridge.signature.effects import Effect, Snapshot
+from torch_bridge.signature.subclasses import has_parts, taken_apart, with_parts
 from torch_bridge.signature.template import KNOWN, Builder, Flattener, leaves
 from torch_bridge.stages import Call, Core, Method, resolve
 
@@ -20,15 +21,24 @@ def with_state(
 ) -> Any:
     """Call with copies of other tensors in the module's places."""
     replaced, copies = [], {name: tensor.clone() for name, tensor in state.items()}
+    entries = dict(aliases)
+
+    def given(name: str, old: torch.Tensor) -> torch.Tensor:
+        new = copies[entries[name]] if name in entries else old
+        return new if new.is_floating_point() else new.to(old.dtype)
+
+    listings = model.named_parameters, model.named_buffers
+    named = [entry for listing in listings for entry in listing(remove_duplicate=False)]
     try:
-        for name, entry in aliases:
+        for name, old in named:
+            if entries.keys().isdisjoint(dict(taken_apart([(name, old)]))):
+                continue
             path, _, leaf = name.rpartition(".")
             module = model.get_submodule(path)
             members = torch_private.parameters_of(module)
             members = members if leaf in members else torch_private.buffers_of(module)
-            old, new = members[leaf], copies[entry]
             replaced.append((members, leaf, old))
-            members[leaf] = new if new.is_floating_point() else new.to(old.dtype)
+            members[leaf] = with_parts(name, old, given)
         return resolve(model, target)(*call[0], **call[1])
     finally:
         for members, leaf, old in reversed(replaced):
@@ -73,7 +83,7 @@ def call_confined(core: Core, /, **kwargs: Any) -> Any:
     snapshot = Snapshot(scan.surroundings.objects, scan.surroundings.global_names)
     with really():
         dense = (t for t in scan.tensors if t.layout is torch.strided and not t.is_nested)
-        before = [(t, t.clone()) for t in dense if not t.is_meta]
+        before = [(t, t.clone()) for t in dense if not (t.is_meta or has_parts(t))]
     try:
         result = with_state(core.model, **kwargs)
         with really():

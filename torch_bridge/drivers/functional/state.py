@@ -12,6 +12,7 @@ from torch_bridge.compat import torch_private
 from torch_bridge.errors import BridgeError
 from torch_bridge.ir.dtypes import jax_dtype
 from torch_bridge.signature.arguments import Arguments
+from torch_bridge.signature.subclasses import has_parts
 from torch_bridge.stages import Call, Core
 from torch_bridge.stages.overlap import overlap
 from torch_bridge.state.convert import host_copy
@@ -66,7 +67,7 @@ def unregistered(core: Core) -> dict[str, torch.Tensor]:
     }
     found: dict[str, torch.Tensor] = {}
     for number, tensor in enumerate(scan.tensors):
-        plain = tensor.layout is torch.strided and tensor.grad_fn is None
+        plain = tensor.layout is torch.strided and tensor.grad_fn is None and not has_parts(tensor)
         first = scan.surroundings.first_alias[number] == number
         if plain and first and torch_private.storage_id(tensor.untyped_storage()) not in taken:
             found[attributes.get(id(tensor), f"<tensor {len(found)}>")] = tensor

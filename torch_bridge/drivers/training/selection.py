@@ -4,14 +4,21 @@ import jax
 
 from torch_bridge.errors import BridgeError
 from torch_bridge.ir.dtypes import exact_dtype
+from torch_bridge.signature.subclasses import has_parts
 from torch_bridge.state.slot import Slot
 from torch_bridge.state.store import BUFFERS, PARAMS, Store
 
 
 def trained(store: Store) -> dict[str, Slot]:
     """The parameters that require a gradient."""
-    slots = store.slots(PARAMS, once=True)
-    trainable = {name: slot for name, slot in slots.items() if slot.tensor.requires_grad}
+    named = store.model.named_parameters(remove_duplicate=False)
+    wanted = {name: tensor for name, tensor in named if tensor.requires_grad}
+    if whole := next((name for name, tensor in wanted.items() if has_parts(tensor)), None):
+        raise BridgeError(
+            f"{whole} is a tensor subclass, which optax cannot update. Freeze it with "
+            "requires_grad_(False), or train with backward() and an optimizer of PyTorch's"
+        )
+    trainable = {name: x for name, x in store.slots(PARAMS, once=True).items() if name in wanted}
     if not trainable:
         raise BridgeError("no parameter of the model requires a gradient, so none can be trained")
     return trainable
