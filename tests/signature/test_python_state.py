@@ -189,13 +189,13 @@ def test_a_tensor_stored_out_of_reach_is_refused():
         JittableModule(module)(torch.ones(1))
 
 
-def test_lazy_modules_run_eagerly_once():
+def test_lazy_modules_break_once():
     module, x = nn.LazyLinear(3), torch.randn(2, 4)
     fast = JittableModule(module)
-    with pytest.warns(BridgeWarning, match="eager"):
-        fast(x)
+    with pytest.warns(BridgeWarning, match="break"):
+        same(fast(x), module(x))
     same(fast(x), module(x))
-    assert (fast.stats.eager_calls, fast.stats.compiles) == (1, 1)
+    assert (fast.stats.breaks, fast.stats.eager_calls) == (1, 0)
 
 
 def test_a_forward_may_move_a_layer_to_where_it_is():

@@ -61,7 +61,7 @@ def generators_restored(witness: Witness) -> Iterator[torch.Tensor]:
     if seeded:
         raise Untraceable("the call sets torch's seed")
     if drawn:
-        raise Untraceable("the call draws from a generator of Python's or NumPy's; use torch.rand")
+        raise Untraceable("the call draws from Python's or NumPy's generator; use torch.rand")
 
 
 def require_no_seed_of_its_own(recorder: Recorder, witness: Witness) -> None:

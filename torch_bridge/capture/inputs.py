@@ -34,6 +34,16 @@ class Form(NamedTuple):
         return cls(tuple(tensor.shape), tensor.dtype, tensor.requires_grad, *layout)
 
 
+class FrozenOperand(Untraceable):
+    """`Function.apply` sees a real tensor, and gives none that is `frozen` a gradient."""
+
+
+def frozen(forms: Mapping[int, Form], given: int, surroundings: Surroundings) -> list[torch.Tensor]:
+    """The tensors that are to require a gradient, and in truth do not."""
+    wanted = (number for number, form in forms.items() if number >= given and form.requires_grad)
+    return [x for number in wanted if not (x := surroundings.tensors[number - given]).requires_grad]
+
+
 class Inputs:
     """Numbers a call's tensors: its arguments, those of its surroundings, then strays met later."""
 
@@ -46,6 +56,7 @@ class Inputs:
         self.real: list[Any] = [None] * given + surroundings.tensors
         self.first_stray = len(self.real)
         self._numbers = {id(tensor): number for number, tensor in enumerate(self.real)}
+        self._thawed = set(map(self._numbers.get, map(id, frozen(forms, given, surroundings))))
         self.forms: dict[int, Form] = {}
         self.cells: dict[int, Cell] = {}
         self.placeholders: dict[int, fx.Node] = {}
@@ -66,6 +77,8 @@ class Inputs:
         if type(tensor) is torch_private.FakeTensor:
             return tensor
         number = self._numbers.get(id(tensor))
+        if number in self._thawed and not torch_private.is_outside_function():
+            raise FrozenOperand("an autograd.Function takes a frozen tensor that needs a gradient")
         if number in self.stand_ins:
             return self.stand_ins[number]
         if number in self._shells:

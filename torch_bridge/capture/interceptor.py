@@ -77,7 +77,7 @@ class Interceptor(TorchFunctionMode):
             else:
                 result = handler(self, func, args, kwargs) if handler else func(*args, **kwargs)
         except Untraceable as error:
-            self.refusal = self.refusal or Untraceable(*error.args)
+            self.refusal = self.refusal or type(error)(*error.args)
             raise
         return inputs.original(disguised(result) if pads else result)
 

@@ -58,6 +58,7 @@ class Outputs:
 
     def __init__(self, tracer: Tracer, arguments: int) -> None:
         self._tracer, self._recorder, self._arguments = tracer, tracer.recorder, arguments
+        self._is_pure = not tracer.recorder.has_values and torch.is_grad_enabled()
         self.nodes: list[fx.Node] = []
         self.differentiable: dict[int, torch.Tensor] = {}
 
@@ -140,6 +141,8 @@ class Outputs:
             final = self._recorder.node(tensor)
             patches = self._patches(cell, inputs.placeholders[cell.source]) if own is cell else ()
             history = torch.is_grad_enabled() and _has_history(tensor, inputs.leaves.get(number))
+            # A pure function gives the new value in the place of its argument.
+            history |= number < self._arguments and self._is_pure and tensor.requires_grad
             with_history = self._add(final, tensor) if history else None
             writes[cell.source] = Write(cell.source, self._add(final), patches, with_history)
         return list(writes.values())

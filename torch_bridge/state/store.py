@@ -57,7 +57,12 @@ class Store:
         return slot
 
     def name_of(self, tensor: torch.Tensor) -> str | None:
-        """The first name of a parameter or a buffer, as of the last `tensors`."""
+        """The first name of a parameter or a buffer, as of the last `tensors`.
+
+        A subclass goes by that of its first part.
+        """
+        if type(tensor) is not torch.Tensor and id(tensor) not in self._held:
+            tensor = next(taken_apart([("", tensor)]), ("", tensor))[1]
         return self._held[id(tensor)][1].name if id(tensor) in self._held else None
 
     def _entries(self) -> list[tuple[torch.Tensor, Slot]]:

@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 import transformers as hf
 from helpers import Lambda, agree, grads, pair, same, same_state
+from quantised import steps_of
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -304,6 +305,21 @@ def test_sizes_and_numbers_that_vary_need_few_programs(mode):
         for size in range(17, 33):
             agree(fast, reference, torch.randn(size, 4))
     assert fast.stats.compiles <= 8 and not fast.stats.eager_calls
+
+
+@slow
+def test_quantised_weights_stay_in_the_programs(no_grad):
+    def step(self, x):
+        y = self.first(sorted_rows(x))
+        self.first.weight.scale.mul_(1.5)
+        return self.first(y)
+
+    model = around(step)
+    for layer in (model.first, model.second):
+        layer.weight = nn.Parameter(steps_of(layer.weight), requires_grad=False)
+    (fast, reference), x = pair(model), torch.randn(8, 4)
+    agree(fast, reference, x), agree(fast, reference, x)
+    assert not products_in_torch(lambda: fast(x)) and not fast.stats.eager_calls
 
 
 @slow

@@ -141,7 +141,7 @@ def test_a_gradient_that_the_forward_hook_keeps(retains):
             output.register_hook(lambda gradient: store(kept, n, gradient))
 
     (ours, got), (theirs, want) = hooked_model(keep), hooked_model(keep)
-    with pytest.warns(BridgeWarning, match="eager"):
+    with pytest.warns(BridgeWarning, match="break"):
         JittableModule(ours)(X).sum().backward()
     theirs(X).sum().backward()
     same(*([t.grad if retains else t for t in kept.values()] for kept in (got, want)))

@@ -318,3 +318,29 @@ def test_an_input_that_is_returned_has_its_derivative():
 def test_forward_mode_through_divisions_and_scatters():
     model = Lambda(lambda _, x: torch.stack([x.mean(), x.log().max(0)[0], (x / x.sum()).std()]))
     agree(of_input(model), model, "f", torch.rand(5) + 1)
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, a, b):
+        ctx.save_for_backward(a, b)
+        return a * b
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return tuple(gradient * other for other in reversed(ctx.saved_tensors))
+
+
+def test_a_frozen_parameter_that_a_function_takes_has_its_gradient():
+    weight = nn.Parameter(torch.ones(2), requires_grad=False)
+    apply, params, buffers = to_jax(Lambda(lambda m, x: _Product.apply(x, m.w), w=weight))
+    found = jax.grad(lambda params: apply(params, buffers, jnp.full(2, 3.0))[0].sum())(params)
+    assert found["w"].tolist() == [3, 3] and not weight.requires_grad
+
+
+def test_an_argument_that_is_written_without_grad_keeps_its_history():
+    model = Lambda(torch.no_grad()(lambda _, x: x.mul_(2)))
+    (apply, params, buffers), x = to_jax(model), torch.ones(2, requires_grad=True)
+    want = torch.autograd.grad(model(x.clone()).sum(), x)[0]
+    found = jax.grad(lambda x: apply(params, buffers, x)[0].sum())(jnp.ones(2))
+    assert found.tolist() == want.tolist() == [1, 1]

@@ -12,7 +12,7 @@ import torch
 from torch import fx
 
 from torch_bridge.capture import repeated
-from torch_bridge.capture.inputs import Form
+from torch_bridge.capture.inputs import Form, FrozenOperand, frozen
 from torch_bridge.capture.repeated import Slots
 from torch_bridge.capture.trace import OwnBackward, Request, Trace
 from torch_bridge.capture.tracer import Tracer
@@ -94,7 +94,17 @@ class _PureCall(Call):
     backward: OwnBackward | None = None
 
     def capture(self, request: Request) -> Trace:
-        return super().capture(dataclasses.replace(request, backward=self.backward))
+        request = dataclasses.replace(request, backward=self.backward)
+        with contextlib.suppress(FrozenOperand):
+            return super().capture(request)
+        thawed = frozen(request.forms, self.given, self.scan.surroundings)
+        try:
+            for tensor in thawed:
+                tensor.requires_grad_(True)
+            return super().capture(request)
+        finally:
+            for tensor in thawed:
+                tensor.requires_grad_(False)
 
     def inputs_of_leaves(self) -> dict[int, int]:
         """Tied tensors are several leaves, and one input."""

@@ -18,6 +18,7 @@ from torch_bridge.drivers.calling.breaks.pending import Pending, Promise, Views,
 from torch_bridge.drivers.calling.breaks.queue import Queue, storage_of
 from torch_bridge.drivers.calling.breaks.steps import Operands, Step, members
 from torch_bridge.errors import BridgeError
+from torch_bridge.signature.subclasses import with_parts
 from torch_bridge.stages import Core
 from torch_bridge.xla import signals
 from torch_bridge.xla.mode import program_mode
@@ -169,5 +170,7 @@ class Flow:
 
     def with_values(self, tensor: torch.Tensor) -> torch.Tensor:
         """A copy of a weight that is only on the devices, and any other tensor as it is."""
-        is_away = self.core.store.name_of(tensor) is not None and tensor.is_meta
-        return self.core.store.slot(tensor).value() if is_away else tensor
+        store = self.core.store
+        if store.name_of(tensor) is None or not tensor.is_meta:
+            return tensor
+        return with_parts("", tensor, lambda _, part: store.slot(part).value())

@@ -8,6 +8,7 @@ import torch
 from torch_bridge.errors import Untraceable
 from torch_bridge.signature.arguments import Arguments, require_plain
 from torch_bridge.signature.effects import Snapshot
+from torch_bridge.signature.subclasses import taken_apart
 from torch_bridge.stages import Core
 
 
@@ -24,7 +25,7 @@ class Journal:
 
     def keep(self, tensors: Iterable[torch.Tensor]) -> None:
         """Before these may be written to."""
-        for tensor in tensors:
+        for _, tensor in taken_apart(("", whole) for whole in tensors):
             if id(tensor) not in self._tensors:
                 with contextlib.suppress(Untraceable):
                     require_plain(tensor)

@@ -23,6 +23,7 @@ from torch_bridge.ir.schemas import map_tensors, tensors_in
 from torch_bridge.ops.registry import revision
 from torch_bridge.signature.arguments import Arguments, require_plain
 from torch_bridge.signature.objects import public_attributes
+from torch_bridge.signature.subclasses import can_have_parts, has_parts
 from torch_bridge.stages import Core
 from torch_bridge.stages.key import is_intercepted
 
@@ -91,7 +92,7 @@ class Breaks(TorchFunctionMode):
 
     def _deferred(self, func: Any, operands: Operands) -> Any:
         tensors = operands.tensors
-        if not (operands.is_plain and all(map(_is_plain, tensors)) and self._is_undisturbed()):
+        if not (operands.is_plain and all(map(self._is_taken, tensors)) and self._is_undisturbed()):
             return NotImplemented
         if operands.has_list and func in _INDEXING:  # Each other list would be another program.
             return NotImplemented
@@ -113,6 +114,9 @@ class Breaks(TorchFunctionMode):
                 self.flow.need([tensor] if type(tensor) is Pending else ())
                 tensors[number] = tensor.clone()
         return self.flow.defer(step, operands, outline)
+
+    def _is_taken(self, tensor: Tensor) -> bool:
+        return _is_plain(tensor) or (has_parts(tensor) and self._name_of(tensor) is not None)
 
     def _is_undisturbed(self) -> bool:
         """Whether no mode or hook that the model has set would miss a step that waits."""
@@ -138,10 +142,13 @@ class Breaks(TorchFunctionMode):
         forms = tuple(
             [promise_of(x).form if type(x) is Pending else form_of(x) for x in operands.tensors]
         )
-        key = step, forms, repr(operands.numbers), torch.get_default_dtype(), revision()
+        wholes = {n: x for n, x in enumerate(operands.tensors) if can_have_parts(type(x))}
+        kinds = tuple([(n, type(x), self._name_of(x)) for n, x in wholes.items()])
+        key = step, forms, kinds, repr(operands.numbers), torch.get_default_dtype(), revision()
         if (outline := self._outlines.get(key, NotImplemented)) is NotImplemented:
             with self.flow.own_work(), torch.inference_mode(False):
-                outline = self._outlines[key] = outline_of(step, forms, operands.numbers)
+                given = [wholes.get(number, form) for number, form in enumerate(forms)]
+                outline = self._outlines[key] = outline_of(step, given, operands.numbers)
             if len(self._outlines) > _MOST_OUTLINES:
                 self._outlines.popitem(last=False)
         return outline

@@ -12,10 +12,10 @@ from torch_bridge.capture.inputs import Form, Inputs
 from torch_bridge.capture.interceptor import Interceptor
 from torch_bridge.capture.recorder import Recorder, alias_of
 from torch_bridge.capture.values import Evaluator
+from torch_bridge.compat import torch_private
 from torch_bridge.drivers.calling.breaks.steps import Step, members, writes_by_name
 from torch_bridge.ir.graph import is_random
 
-_NO_SURROUNDINGS: Any = types.SimpleNamespace(first_alias=[], tensors=[])
 _PRODUCTS = ("mm", "conv", "attention", "lstm", "gru", "rnn")  # Parts of operators' names.
 
 
@@ -50,22 +50,29 @@ def form_of(tensor: torch.Tensor) -> Form:
     return Form(tuple(tensor.shape), tensor.dtype, False, tensor.stride(), device)
 
 
-def outline_of(step: Step, forms: Sequence[Form], numbers: Sequence[Any]) -> Outline | None:
-    """None if it needs values, raises, or does more than make and change tensors."""
+def outline_of(step: Step, operands: Sequence[Any], numbers: Sequence[Any]) -> Outline | None:
+    """None if it needs values, raises, or does more than make and change tensors.
+
+    An operand is given by its `Form`, and a tensor subclass as itself.
+    """
     is_foreign = type(step.function) is types.FunctionType and not (
         step.function.__module__.startswith("torch.")
     )
     if is_foreign or getattr(step.function, "__name__", "") == "__set__":
         return None
     recorder = _Recorder(Evaluator(None, None), lambda: {"where": "", "scope": ""})
+    forms = [x if type(x) is Form else form_of(x) for x in operands]
+    wholes = [x for x in operands if type(x) is not Form]
+    around: Any = types.SimpleNamespace(first_alias=range(len(wholes)), tensors=wholes)
     try:
-        inputs = Inputs(recorder, len(forms), _NO_SURROUNDINGS, dict(enumerate(forms)))
+        inputs = Inputs(recorder, len(forms), around, dict(enumerate(forms)))
         tracer = Dispatcher(recorder, inputs)
         with containment.shape_errors_unlogged(), recorder.fake_mode, tracer, Interceptor(tracer):
-            result = step(inputs.arguments, numbers)
+            given = [new if type(x) is Form else x for x, new in zip(operands, inputs.arguments)]
+            result = step(given, numbers)
     except Exception:  # PyTorch then gives the result, or its own error.
         return None
-    if tracer.reads_storage or list(map(form_of, inputs.arguments)) != list(forms):
+    if tracer.reads_storage or list(map(form_of, inputs.arguments)) != forms:
         return None
     return _read(step, result, inputs, recorder)
 
@@ -80,6 +87,9 @@ def _read(step: Step, result: Any, inputs: Inputs, recorder: Recorder) -> Outlin
     parts = tuple(None if x is None else _part(x, inputs) for x in members(result))
     made = [(x, part) for x, part in zip(members(result), parts) if part and not part.is_base]
     own = [x for x, part in made if part.base is None]
+    sources = *written, *(part.base or 0 for _, part in made)
+    if max(sources, default=0) >= len(inputs.arguments):  # That is a part of a subclass.
+        return None
     is_view = len(own) < len(made)
     if (is_view and (own or written)) or len({alias_of(x).cell for x in own}) < len(own):
         return None
@@ -93,11 +103,11 @@ def _read(step: Step, result: Any, inputs: Inputs, recorder: Recorder) -> Outlin
 
 
 def _is_ordinary(value: Any) -> bool:
-    return Inputs.is_traced(value) and not (
+    return type(value) is torch_private.FakeTensor and not (
         value.requires_grad or value.is_conj() or value.is_neg()
     )
 
 
 def _part(tensor: torch.Tensor, inputs: Inputs) -> Part:
     base = alias_of(tensor).cell.source
-    return Part(form_of(tensor), base, base is not None and tensor is inputs.arguments[base])
+    return Part(form_of(tensor), base, any(tensor is given for given in inputs.arguments))

@@ -1,5 +1,6 @@
 """The steps that wait, and the tensors that they read and write."""
 
+import collections
 import sys
 import weakref
 from collections.abc import Callable, Sequence
@@ -13,6 +14,7 @@ from torch_bridge.drivers.calling.breaks.outline import Outline
 from torch_bridge.drivers.calling.breaks.pending import Pending, Views, promise_of, root_of
 from torch_bridge.drivers.calling.breaks.segments import Entry, Plan
 from torch_bridge.drivers.calling.breaks.steps import Operands, Step
+from torch_bridge.signature.subclasses import taken_apart
 
 
 def storage_of(tensor: torch.Tensor) -> int:
@@ -41,7 +43,7 @@ class Queue:
         self._results: list[weakref.ref[torch.Tensor] | None] = []
         self._places: dict[int, int] = {}  # Of the inputs, by id.
         self._which: dict[Any, int] = {}  # Of the numbers. Equal ones are one, as sizes often are.
-        self._readers: dict[int, int] = {}  # By storage, how many inputs are in it.
+        self._readers = collections.Counter[int]()  # By storage, how many inputs are in it.
         self._token = object()
 
     def reaches(self, tensor: torch.Tensor) -> bool:
@@ -54,7 +56,7 @@ class Queue:
         for number, root in enumerate(map(root_of, tensors)) if written or self.written else ():
             if type(root) is not Pending:
                 storage = storage_of(root)
-                others = self._readers.get(storage, 0) - (id(root) in self._places)
+                others = self._readers[storage] - (id(root) in self._places)
                 if others and (number in written or storage in self.written):
                     return True
         return False
@@ -83,8 +85,8 @@ class Queue:
                 self._add_again(promise.views)
             return promise.place
         if id(tensor) not in self._places:
-            self._places[id(tensor)], storage = ~len(self.inputs), storage_of(tensor)
-            self._readers[storage] = self._readers.get(storage, 0) + 1
+            self._places[id(tensor)] = ~len(self.inputs)
+            self._readers.update(storage_of(part) for _, part in taken_apart([("", tensor)]))
             self.inputs.append(tensor)
         return self._places[id(tensor)]
 
