@@ -4,7 +4,15 @@ from typing import Any
 
 import torch
 
-from torch_bridge.capture import counts, cuda_layers, masked_writes, mutation, special
+from torch_bridge.capture import (
+    counts,
+    cuda_layers,
+    masked_writes,
+    mutation,
+    picks,
+    special,
+    subclass_code,
+)
 from torch_bridge.capture.tracer import Tracer
 from torch_bridge.capture.witness import LookingAway
 from torch_bridge.compat import torch_private
@@ -12,9 +20,11 @@ from torch_bridge.errors import Untraceable
 from torch_bridge.ir.schemas import map_tensors, schema_of
 from torch_bridge.ops import cuda_kernels
 from torch_bridge.ops.registry import has_rule
+from torch_bridge.signature.subclasses import can_have_parts
 from torch_bridge.xla import signals
 
 _UNRECORDED = ("prim", "profiler")
+_CAST = torch.ops.aten._to_copy.default
 _DETACH = torch.ops.aten.detach.default
 _SQUEEZES = (torch.ops.aten.squeeze, torch.ops.aten.squeeze_copy)
 
@@ -33,6 +43,8 @@ class Dispatcher(Tracer):
         kwargs = kwargs or {}
         if self._paused or func.namespace in _UNRECORDED:
             return func(*args, **kwargs)
+        if any(map(can_have_parts, types)):
+            return subclass_code.call_operator(self, func, types, args, kwargs)
         with LookingAway(), torch_private.no_function_modes():
             if not self._decomposing:
                 if func is not _DETACH:  # Autograd detaches in places that cannot take an error.
@@ -59,7 +71,8 @@ class Dispatcher(Tracer):
         if str(named.get("device")) == "meta":
             named["device"] = torch.device("cpu")
         args, kwargs = schema.arrange(named)
-        if schema.is_view and not isinstance(args[0], torch.Tensor):
+        # vmap casts a Python number as if it were a tensor.
+        if (schema.is_view or operator is _CAST) and not isinstance(args[0], torch.Tensor):
             args[0] = special.lift_number(self, args[0])
         if operator in special.HANDLERS:
             return special.HANDLERS[operator](self, *args, **kwargs)
@@ -70,6 +83,9 @@ class Dispatcher(Tracer):
         if operator is torch.ops.aten.index.Tensor and masked_writes.applies(args[1]):
             with self._inside(operator):
                 return masked_writes.values_gradient(*args)
+        if operator is torch.ops.aten.index.Tensor and picks.are_mixed(args[1]):
+            with self._inside(operator):
+                return picks.at_mixed(*args)
         if self.recorder.pads and operator in counts.HANDLERS and operator not in self._decomposing:
             with self._inside(operator):
                 counted = counts.HANDLERS[operator](self, *args, **kwargs)

@@ -11,8 +11,8 @@ from torch import fx
 from torch_bridge.capture import aliases
 from torch_bridge.capture.aliases import Alias, Cell
 from torch_bridge.capture.values import Evaluator, concrete
-from torch_bridge.compat import torch_private
-from torch_bridge.errors import Untraceable
+from torch_bridge.compat import torch_private, torch_transforms
+from torch_bridge.errors import Unbreakable, Untraceable
 from torch_bridge.ir.graph import SYMBOLIC, add_input, add_node, expect, spec_of
 from torch_bridge.ir.schemas import map_tensors
 from torch_bridge.signature.objects import public_attributes
@@ -26,6 +26,8 @@ _usual_attributes: set[str] = set()  # Those of any traced tensor.
 def alias_of(tensor: torch.Tensor) -> Alias:
     """Where a traced tensor's value is."""
     alias = vars(tensor).get(_ALIAS)
+    if alias is None and torch_transforms.is_wrapper(tensor):
+        raise Untraceable("code inside a torch.func transform reads or branches on a tensor")
     if alias is None:
         raise Untraceable("the model uses a tensor without data that this capture did not make")
     return alias
@@ -53,6 +55,8 @@ class Recorder:
         self.guesses: list[str] = []  # The lines that read a value which can change.
         self.made: list[weakref.ref[torch.Tensor]] = []
         self.is_limited = True  # Until the backward pass, whose size follows from the forward's.
+        self._seed = torch.initial_seed()
+        self.seeds_at: str | None = None  # The first draw after some code has set the seed.
         self._streams: dict[int, int] = {}
 
     @property
@@ -63,7 +67,7 @@ class Recorder:
     def emit(self, target: Any, args: Any, kwargs: Any, spec: Any, **meta: Any) -> fx.Node:
         """Append a node. It "varies" if it can differ between calls."""
         if self.is_limited and len(self.graph.nodes) >= MOST_OPERATORS:
-            raise Untraceable(
+            raise Unbreakable(
                 f"the call has more than {MOST_OPERATORS:,} operators, the limit for one program; "
                 f"it had come to {self.here['where']}. Python's loops are unrolled: write a long "
                 "one with torch.while_loop, or wrap only the module that it calls"
@@ -167,6 +171,8 @@ class Recorder:
         It follows torch's generator, so that code which rewinds the generator to draw the same
         numbers again, as activation checkpointing does, gets the same stream again.
         """
+        if torch.initial_seed() != self._seed:
+            self.seeds_at = self.seeds_at or self.here["where"]
         with torch_private.no_dispatch_modes():
             position = int(torch.randint(2**62, (), device="cpu"))
         return self._streams.setdefault(position, len(self._streams))

@@ -8,7 +8,7 @@ from torch import fx
 from torch_bridge.capture.backward import Backward
 from torch_bridge.errors import BridgeError
 from torch_bridge.ir.graph import Spec, pruned
-from torch_bridge.ops.branching import branch, loop
+from torch_bridge.ops.branching import HOLDERS
 from torch_bridge.ops.scanning import scan
 from torch_bridge.options import Options
 from torch_bridge.passes.attention import fuse_attention, long_attentions
@@ -31,6 +31,7 @@ from torch_bridge.passes.scan import scan_layers
 from torch_bridge.passes.shared_heads import share_heads
 from torch_bridge.passes.simplify import simplify
 from torch_bridge.passes.used_rows import keep_used_rows
+from torch_bridge.passes.widening import widen_late, widened_factors
 from torch_bridge.targets import Kernel, Target
 
 
@@ -62,6 +63,7 @@ PASSES = {
     "rejoin": Pass(rejoin_pieces, on_mesh=True, alone=False),
     "routing": Pass(route_on_each_device, on_mesh=True, targeted=True, alone=False),
     "constraints": Pass(constrain_activations, on_mesh=True, targeted=True, alone=False),
+    "widening": Pass(widen_late, on_mesh=True, symbolic=True),
     "remat": Pass(rematerialize, on_mesh=True, in_steps=True),
     "split_inputs": Pass(
         split_block_inputs, on_mesh=True, targeted=True, alone=False, in_steps=True
@@ -134,6 +136,8 @@ def before_partition(backward: Backward, target: Target, options: Options) -> Ba
         backward = rewritten(backward, lambda graph: fuse_attention(graph, (), target))
     if "constraints" in names:
         constrain_activations(backward.graph, (), target)
+    if "widening" in names and widened_factors(backward.graph):
+        backward = rewritten(backward, widen_late)
     return backward
 
 
@@ -144,7 +148,7 @@ def _throughout(one: Pass, graph: fx.Graph, weights: Container[Any], target: Tar
         is_graph = isinstance(argument, fx.Graph)
         return _throughout(one, pruned(argument), (), target) if is_graph else argument
 
-    for node in () if one.in_steps else graph.nodes:
-        if node.target in (branch, loop, scan):
+    for node in () if one.in_steps or one.run is hoist else graph.nodes:
+        if node.target in (*HOLDERS, scan):
             node.args = fx.node.map_aggregate(node.args, inner)
     return one.run(graph, weights, *[target] * one.targeted)
