@@ -35,7 +35,7 @@ def _distance(got: torch.Tensor, want: torch.Tensor) -> float:
 
 
 class Workload(NamedTuple):
-    """The same work by each engine, and how far one's result is from eager's, which is the first."""
+    """The same work by each engine, and how far one's result is from that of the first, eager."""
 
     engines: dict[str, Callable[[], Any]]
     error: Callable[[torch.Tensor, torch.Tensor], float] = _distance
@@ -49,7 +49,7 @@ def _built(layers: Layers) -> tuple[Any, dict[str, torch.Tensor]]:
 
 
 def forward(layers: Layers) -> Workload:
-    """A call without gradients. The result is the second half of the tokens, which is no padding."""
+    """A call without gradients. It gives the second half of the tokens, which is no padding."""
     model, inputs = _built(layers)
     models = {
         "eager": model,
@@ -142,9 +142,10 @@ def timed(workload: Workload, reports: dict[str, Any], rounds: int) -> dict[str,
 def show(name: str, reports: dict[str, Any]) -> None:
     print(name)
     for engine, report in reports.items():
+        steady = report.get("steady_ms")
         figures = report.get("failure") or (
-            f"{report['steady_ms']:8.2f} ms {reports['eager']['steady_ms'] / report['steady_ms']:5.2f}x"
-            f" eager  first call {report['first_call_s']:5.1f} s  error {report['error']:.0e}"
+            f"{steady:8.2f} ms {reports['eager']['steady_ms'] / steady:5.2f}x eager"
+            f"  first call {report['first_call_s']:5.1f} s  error {report['error']:.0e}"
         )
         print(f"  {engine:16}{figures}", flush=True)
 

@@ -7,7 +7,8 @@ import optax
 import pytest
 import torch
 from architectures import ARCHITECTURES, assert_same_output
-from helpers import agree, mlp, needs_gpu, pair, same, same_state
+from cuda_layers import agree_with_gradients
+from helpers import Lambda, agree, mlp, needs_gpu, pair, same, same_state
 from language_models import bert, causal, prompts, t5
 from torch.utils._pytree import tree_map_only
 
@@ -62,6 +63,16 @@ def test_a_write_through_data_is_seen(no_grad):
     for _ in range(3):
         agree(fast, model, x), agree(fast, model, x)
         model[0].weight.data.mul_(2)
+
+
+def test_a_break():
+    def body(self, x):
+        y = self.first(x)
+        return self.second(y[y.detach().cpu().numpy().sum(1).argsort()])
+
+    model = Lambda(body, first=torch.nn.Linear(4, 4), second=mlp()).cuda()
+    with pytest.warns(tb.BridgeWarning, match="has a break"):
+        agree_with_gradients(*pair(model), torch.randn(8, 4).cuda())
 
 
 def test_a_checkpoint_resumes(tmp_path):

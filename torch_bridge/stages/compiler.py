@@ -100,7 +100,10 @@ class Compiler:
 
     def shared(self, program: Program, computation: Computation, *settings: Any) -> Program:
         """An earlier program that computes the same under the same settings, or else this one."""
-        inputs = tuple(program.inputs), tuple(jax.tree.leaves(list(program.inputs.values())))
+        # A struct cannot be hashed while Python shuts down, when an entry may still be removed.
+        structs = jax.tree.leaves(list(program.inputs.values()))
+        forms = tuple((x.shape, x.dtype, x.weak_type, x.sharding) for x in structs)
+        inputs = tuple(program.inputs), forms
         form = program.name, program.target, tuple(program.donations), inputs, settings
         return self._programs.setdefault(
             (fingerprint(computation.graph), revision(), form), program

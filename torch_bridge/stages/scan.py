@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from torch_bridge.signature.effects import Snapshot
 from torch_bridge.signature.objects import Identity
 from torch_bridge.signature.surroundings import Surroundings
 from torch_bridge.state import exposure
@@ -42,6 +43,11 @@ class Scan:
         """Where the model's code expects its arguments."""
         dense = (t.device for t in self.tensors if _is_dense(t) and not t.is_meta)
         return next(dense, torch.device("cpu"))
+
+    @functools.cached_property
+    def snapshot(self) -> Snapshot:
+        """The members of its objects. It has to be first asked for while the scan is current."""
+        return Snapshot(self.surroundings.objects, self.surroundings.global_names)
 
     @functools.cached_property
     def numbers(self) -> dict[int, Any]:

@@ -1,11 +1,13 @@
 """A step that only Python can do costs only that step."""
 
 import copy
+import gc
 import io
 import logging
 import random
 import sys
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -67,6 +69,19 @@ def test_numpy_between_layers():
     compiles = fast.stats.compiles
     assert not products_in_torch(lambda: fast(torch.randn(8, 4).requires_grad_()).sum().backward())
     assert (fast.stats.breaks, fast.stats.compiles) == (3, compiles)
+
+
+def test_a_call_keeps_no_tensor_alive(no_grad):
+    fast = JittableModule(around(lambda _, x: sorted_rows(x)))
+    fast(torch.randn(8, 4))
+    gc.disable()
+    try:
+        given = weakref.ref(x := torch.randn(8, 4))
+        made = weakref.ref(fast(x))
+        del x
+        assert given() is made() is None
+    finally:
+        gc.enable()
 
 
 def test_strict_refuses():

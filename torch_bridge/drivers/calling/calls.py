@@ -65,7 +65,7 @@ def make_call(
 
 def _make_locked(
     core: Core, method: Method, args: Any, kwargs: dict[str, Any], padding: Padding | None = None,
-    refusal: Untraceable | None = None,
+    refusal: Exception | None = None,
 ) -> Any:  # fmt: skip
     arguments = None
     try:
@@ -79,8 +79,11 @@ def _make_locked(
     except (Untraceable, ModelError) as error:
         if arguments is not None and arguments.traced:
             raise
-        failure = error
-    return fall_back(core, method, arguments, args, kwargs, refusal or failure, _make_locked)
+        refusal = refusal or error
+    try:
+        return fall_back(core, method, arguments, args, kwargs, refusal, _make_locked)
+    finally:
+        del refusal  # Its traceback has this frame, and would keep the call's tensors alive.
 
 
 def _call_in_child(core: Core, method: Method, args: Any, kwargs: Any) -> Any:

@@ -35,8 +35,7 @@ def fall_back(
     is_whole = raised or isinstance(failure, Unbreakable) or core.is_part
     if is_whole or method is stateless.with_state or not frames.is_available():
         run = None
-    is_away = core.placement.mesh is not None or any(p.is_meta for p in model.parameters())
-    if core.options.strict or (is_away and (run is None or core.placement.is_absent)):
+    if core.options.strict or ((run is None or core.placement.is_absent) and _is_away(core)):
         raise failure.located() if raised else failure
     try:
         with program_mode():
@@ -62,6 +61,11 @@ def fall_back(
             f"{what}: {reason}. strict=True makes this an error", BridgeWarning, stacklevel=4
         )
     return result
+
+
+def _is_away(core: Core) -> bool:
+    """Whether the weights may be more than the host can compute with."""
+    return core.placement.mesh is not None or any(p.is_meta for p in core.store.model.parameters())
 
 
 def _function(core: Core, method: Method, breaks: Breaks | None) -> Callable[..., Any]:

@@ -73,14 +73,15 @@ class Frames:
         is_free = sys.gettrace() is None
         self._get: Any = sys.gettrace if is_free else sys.getprofile
         self._set: Any = sys.settrace if is_free else sys.setprofile
-        self._around, self._hook = around, self._event
+        self._around: Any = around
+        self._hook: Any = self._event
         self._inside: FrameType | None = None
         self._context = contextlib.ExitStack()
 
     @property
     def is_watching(self) -> bool:
         """`breakpoint()` takes the hook away, and so does an error in it."""
-        return self._get() is self._hook
+        return self._hook is not None and self._get() is self._hook
 
     def __enter__(self) -> None:
         self._set(self._hook)
@@ -88,8 +89,8 @@ class Frames:
     def __exit__(self, *_: Any) -> None:
         if self.is_watching:
             self._set(None)
-        self._inside = None
         self._context.close()
+        self._inside = self._around = self._hook = None  # They would keep the call's tensors.
 
     @contextlib.contextmanager
     def away(self) -> Iterator[None]:

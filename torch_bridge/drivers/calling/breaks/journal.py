@@ -16,11 +16,10 @@ class Journal:
     """The members of the objects around the model, and copies of tensors from before a write."""
 
     def __init__(self, core: Core, arguments: Arguments | None) -> None:
-        self._store, self._objects = core.store, Snapshot([], {})
+        self._store = core.store
+        self._objects = [Snapshot(arguments.objects if arguments else [], {})]
         with contextlib.suppress(Untraceable):  # Then there are too many objects to watch.
-            around = core.scanner.scan(arguments.code if arguments else ()).surroundings
-            given = arguments.objects if arguments else []
-            self._objects = Snapshot(given + around.objects, around.global_names)
+            self._objects.append(core.scanner.scan(arguments.code if arguments else ()).snapshot)
         self._tensors: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
     def keep(self, tensors: Iterable[torch.Tensor]) -> None:
@@ -34,7 +33,8 @@ class Journal:
 
     def roll_back(self) -> None:
         """The latest copy first, since two of the tensors may share memory."""
-        self._objects.restore()
+        for snapshot in self._objects:
+            snapshot.restore()
         for tensor, value in reversed(self._tensors.values()):
             if (tensor.shape, tensor.dtype) != (value.shape, value.dtype):
                 continue
