@@ -36,9 +36,10 @@ def main() -> None:
     options, results = training.parse(__doc__, WORKLOADS), {}
     for name in options.workloads or WORKLOADS:
         times = results[name] = measure(name, options.rounds)
+        eager = times["eager"]
         print(
-            f"{name:14} eager {times['eager'] * 1e3:6.1f} ms, with a break "
-            f"{times['eager'] / times['break']:.2f}x, without {times['eager'] / times['whole']:.2f}x"
+            f"{name:14} eager {eager * 1e3:6.1f} ms, with a break {eager / times['break']:.2f}x, "
+            f"without {eager / times['whole']:.2f}x"
         )
     timing.write_json(options.json, results)
 

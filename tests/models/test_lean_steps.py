@@ -49,9 +49,8 @@ def padded(rows=4, length=10):
     return (ids,)
 
 
-@pytest.mark.parametrize(
-    "name", [n if n == "dense" else pytest.param(n, marks=slow) for n in MODELS]
-)
+@slow
+@pytest.mark.parametrize("name", MODELS)
 def test_all_of_it_on_a_square_mesh(name):
     model, batches = MODELS[name]().train(), [padded() for _ in range(3)]
     model.activation_checkpointing_enable()

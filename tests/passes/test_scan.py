@@ -127,7 +127,8 @@ def test_layers_that_take_turns_make_one_longer_round():
     assert rounds(seen["scan"]) == [4, 4]
 
 
-@pytest.mark.parametrize("remat", [pytest.param(False, marks=slow), Block])
+@slow
+@pytest.mark.parametrize("remat", [False, Block])
 def test_each_layer_draws_what_it_draws_unrolled(remat):
     model, batch = stack(5, dropout=0.5), rows()
     with graphs() as seen:

@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
+import optax
 import pytest
 import torch
 import torch.nn.functional as F
@@ -87,6 +88,12 @@ def test_a_call_keeps_no_tensor_alive(no_grad):
 def test_strict_refuses():
     with pytest.raises(BridgeError, match="NumPy"):
         JittableModule(around(lambda _, x: sorted_rows(x)), strict=True)(torch.ones(2, 4))
+
+
+def test_a_train_step_refuses_and_names_the_way_out():
+    fast = JittableModule(around(lambda _, x: sorted_rows(x)))
+    with pytest.raises(BridgeError, match=r"(?s)NumPy.*backward\(\)"):
+        fast.train_step(lambda model, x: model(x).sum(), optax.sgd(0.1))(torch.ones(2, 4))
 
 
 def _in_a_loop(self, x):
@@ -343,16 +350,37 @@ def test_arrays_of_jax(no_grad):
     same(torch.from_dlpack(fast(jax.numpy.asarray(x.numpy()))), reference(x))
 
 
-def test_a_hook_on_a_view_that_was_read_is_refused():
-    def step(_, x):
-        view = x.view(-1)
-        y = view.sin()
-        peek(y)
-        view.register_hook(print)
-        return y.view(x.shape)
+def _hooks_a_view_that_was_read(self, x):
+    view = self.norm(x).view(-1)
+    y = view.sin()
+    peek(y)
+    view.register_hook(lambda gradient: gradient * 2)
+    return y.view(x.shape)
 
-    with pytest.raises(BridgeError, match="gradient of a view"):
-        JittableModule(around(step))(torch.ones(2, 4))
+
+def _calls_torchscript(self, x):
+    return self.scripted[0](self.norm(sorted_rows(x)))
+
+
+def _exports_in_cpp(self, x):
+    capsule = torch.utils.dlpack.to_dlpack(self.norm(sorted_rows(x)).detach())
+    return x * torch.from_dlpack(capsule)
+
+
+@slow
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("step", [_hooks_a_view_that_was_read, _calls_torchscript, _exports_in_cpp])
+def test_what_waiting_tensors_cannot_serve_runs_eagerly(step):
+    scripted = torch.jit.trace(torch.sin, torch.ones(8, 4))
+    build = lambda: around(step, norm=nn.BatchNorm1d(4), scripted=[scripted])  # noqa: E731
+    model, reference = build(), build()
+    reference.load_state_dict(model.state_dict())
+    fast = JittableModule(model)
+    with pytest.warns(BridgeWarning, match="runs in eager PyTorch"):
+        for x in torch.randn(2, 8, 4):
+            agree(fast, reference, x).sum().backward()
+    same_state(fast, reference)
+    assert fast.stats.eager_calls == 2
 
 
 _MOVES = [

@@ -119,6 +119,7 @@ def test_an_unknown_option_is_refused(gpt2):
         gpt2[0].generate(**prompts(4), temprature=2.0)
 
 
+@pytest.mark.slow
 def test_a_returned_cache_continues_a_conversation(gpt2):
     start, more = prompts(4, 4)["input_ids"], prompts(3, 3)["input_ids"]
     results = []
@@ -353,6 +354,7 @@ def test_a_model_that_cannot_have_a_fixed_cache_warns():
         agree(JittableModule(model), model, **prompts(3, 9), max_new_tokens=3)
 
 
+@pytest.mark.slow
 def test_a_hook_that_keeps_state_runs_once_for_each_token():
     model, seen = causal(), []
     model.lm_head.register_forward_hook(lambda module, args, logits: seen.append(logits))

@@ -43,6 +43,7 @@ def test_a_resumed_run_continues_bit_for_bit(tmp_path):
     same(dict(resumed.state_dict()), dict(fast.state_dict()), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_loads_on_another_mesh_and_into_a_meta_model(tmp_path):
     (_, step), batch = run(cnn(), mesh=jax.make_mesh((8,), ("x",)), sharding="fsdp"), images()
     step(*batch)

@@ -291,6 +291,7 @@ def squares(model, x):
     return model(x).square().mean()
 
 
+@pytest.mark.slow
 def test_the_gradient_checkpointing_of_transformers():
     model = gpt2()
     model.activation_checkpointing_enable()

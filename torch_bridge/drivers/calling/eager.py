@@ -31,18 +31,25 @@ def fall_back(
 
     With `run`, which makes compiled calls, the code leaves to programs whatever they can do.
     """
+    refusals = core.variants.setdefault(Breaks, {})  # By method, why breaks have failed.
+    if run is not None and method in refusals and type(failure) is not ModelError:
+        failure = Unbreakable(refusals[method])
     raised, model = isinstance(failure, ModelError), core.store.model
     is_whole = raised or isinstance(failure, Unbreakable) or core.is_part
     if is_whole or method is stateless.with_state or not frames.is_available():
         run = None
     if core.options.strict or ((run is None or core.placement.is_absent) and _is_away(core)):
         raise failure.located() if raised else failure
+    breaks = None
     try:
         with program_mode():
             breaks = None if run is None else Breaks(core, arguments, run)
             function = _function(core, method, breaks)
             result = _call(core, function, arguments, args, kwargs, raised)
     except Exception as error:
+        if breaks is not None and breaks.flow.refusal is not None:
+            refusals[method] = breaks.flow.refusal
+            return fall_back(core, method, arguments, args, kwargs, failure, run)
         if not raised or type(error) not in (RuntimeError, IndexError):
             raise
         raise failure.located(error)  # noqa: B904

@@ -14,11 +14,16 @@ from torch_bridge.drivers.training.blocks import blocks
 from torch_bridge.drivers.training.optimizer import Optimizer
 from torch_bridge.drivers.training.update import Settings
 from torch_bridge.drivers.training.variant import StepVariant
-from torch_bridge.errors import BridgeError
+from torch_bridge.errors import BridgeError, Untraceable
 from torch_bridge.options import require_switch, with_checked_names
 from torch_bridge.signature.arguments import Arguments
 from torch_bridge.stages import Call, Core, Program
 from torch_bridge.stages.variants import Variants
+
+_ONE_PROGRAM = (
+    "A train step is one program. To compile around what only Python can do, call the wrapper and "
+    "then backward(), with an optimizer of torch.optim"
+)
 
 
 class TrainStep:
@@ -95,7 +100,11 @@ class TrainStep:
             call = self._call(args, kwargs)
             if any(isinstance(x, jax.ShapeDtypeStruct) for x in call.arguments.tensors):
                 raise BridgeError("a step needs a batch with values; lower() takes mere shapes")
-            return self._variants.run(call, lambda variant: variant.run(call, self._count_step))
+            try:
+                return self._variants.run(call, lambda step: step.run(call, self._count_step))
+            except Untraceable as error:
+                error.add_note(_ONE_PROGRAM)
+                raise
 
     def lower(self, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
         """The program of a step on such a batch. It needs no values, and allocates no state."""

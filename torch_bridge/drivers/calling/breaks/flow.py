@@ -4,7 +4,7 @@ import contextlib
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -57,6 +57,7 @@ class Flow:
         self.queue = Queue(core.store.name_of)
         self.programs = self.breaks = 0
         self.failure: BaseException | None = None
+        self.refusal: str | None = None
         self.is_inference = torch.is_inference_mode_enabled()
         self.made: weakref.WeakSet[Any] = weakref.WeakSet()  # Storages that only torch has seen.
         self.late: dict[int, weakref.ref[torch.Tensor]] = {}  # Views that were read while pending.
@@ -74,6 +75,11 @@ class Flow:
         ):  # fmt: skip
             yield
 
+    def refuse(self, reason: str) -> NoReturn:
+        """Give the call up, to be made again without breaks. C++ may turn the error into another."""
+        self.refusal, self.failure = reason, BridgeError(reason)
+        raise self.failure
+
     def defer(self, step: Step, operands: Operands, outline: Outline) -> Any:
         """The step's result, of pending tensors."""
         tensors = operands.tensors
@@ -84,7 +90,7 @@ class Flow:
                 made.append(None)
             else:
                 root = None if part.base is None else root_of(tensors[part.base])
-                made.append(Pending.promising(Promise(part.form, self.need, views, root)))
+                made.append(Pending.promising(Promise(part.form, self, views, root)))
         if views is not None:
             views.results = [None if x is None else weakref.ref(x) for x in made]
             self._views.add(views)
@@ -148,8 +154,8 @@ class Flow:
             values = self._run(own, segments.run_steps, (), given, refusal=refusal)
         self.programs, self.breaks = self.programs + 1, self.breaks + (not is_last)
         for tensor, value in zip(outputs, _apart(outputs, values, set(map(storage_of, inputs)))):
-            pending.require_form(value, form := promise_of(tensor).form)
-            pending.fulfil(tensor, value if is_last else pending.restrided(value, form))
+            pending.require_form(value, promise := promise_of(tensor))
+            pending.fulfil(tensor, value if is_last else pending.restrided(value, promise.form))
             self.made.add(tensor.untyped_storage())
 
     def _take_views(self, tensor: Any) -> None:

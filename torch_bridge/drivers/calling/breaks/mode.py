@@ -16,7 +16,7 @@ from torch_bridge.drivers.calling.breaks.flow import Flow, Run
 from torch_bridge.drivers.calling.breaks.frames import Frames, Kind
 from torch_bridge.drivers.calling.breaks.journal import Journal
 from torch_bridge.drivers.calling.breaks.outline import Outline, form_of, outline_of
-from torch_bridge.drivers.calling.breaks.pending import Pending, promise_of, root_of
+from torch_bridge.drivers.calling.breaks.pending import IN_CPP, Pending, promise_of, root_of
 from torch_bridge.drivers.calling.breaks.steps import Operands, Step, present_casts, writes_by_name
 from torch_bridge.errors import BridgeError, Untraceable
 from torch_bridge.ir.schemas import map_tensors, tensors_in
@@ -64,7 +64,9 @@ class Breaks(TorchFunctionMode):
             with self, self._frames:
                 result = function(*args, **kwargs)
             flow.need_all(is_last=True)
-        except BaseException:
+        except BaseException as error:
+            if isinstance(error, RuntimeError) and "Cannot access data pointer" in str(error):
+                flow.refusal = IN_CPP
             with flow.own_work():
                 flow.failure = BridgeError("this tensor belongs to a call that has failed")
                 flow.journal.roll_back()
@@ -226,7 +228,7 @@ def _on_the_devices(what: str) -> BridgeError:
 
 def _require_whole_gradient(flow: Flow, tensors: Sequence[Tensor]) -> None:
     if any(x.requires_grad and id(x) in flow.late and flow.late[id(x)]() is x for x in tensors):
-        raise BridgeError(
+        flow.refuse(
             "in a call with breaks, the gradient of a view cannot be observed once a program has "
             "read the view. Register the hook or call retain_grad() before that, or use a clone"
         )

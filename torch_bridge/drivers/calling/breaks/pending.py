@@ -2,8 +2,8 @@
 
 import dataclasses
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NoReturn, Protocol
 
 import torch
 
@@ -12,10 +12,23 @@ from torch_bridge.compat import torch_private
 from torch_bridge.drivers.calling import taps
 from torch_bridge.drivers.calling.breaks.outline import Outline
 from torch_bridge.drivers.calling.breaks.steps import Operands, Step
-from torch_bridge.errors import BridgeError
 from torch_bridge.ir.schemas import map_tensors, tensors_in
 
+IN_CPP = (
+    "after a break, C++ code reads a tensor that is still to be computed. Call that code from a "
+    "torch.autograd.Function"
+)
 _PROMISE, _VALUE = "_torch_bridge_promise", "_torch_bridge_value"
+
+
+class Owner(Protocol):
+    """The call that a pending tensor belongs to."""
+
+    def need(self, tensors: Sequence[torch.Tensor]) -> None:
+        """Make them plain."""
+
+    def refuse(self, reason: str) -> NoReturn:
+        """Give the call up, to be made again without breaks."""
 
 
 @dataclasses.dataclass(eq=False)
@@ -33,7 +46,7 @@ class Promise:
     """Where a pending tensor's value is going to be."""
 
     form: Form
-    need: Callable[[Sequence[torch.Tensor]], None]  # Makes such tensors plain.
+    owner: Owner
     views: Views | None = None
     root: torch.Tensor | None = None  # For a view, the tensor that has its memory.
     queue: object = None  # Stands for the queue in which it has `place`.
@@ -76,38 +89,37 @@ class Pending(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        hidden = [_plain(x) for x in tensors_in((args, kwargs)) if type(x) is Pending]
+        hidden = [(x, promise_of(x)) for x in tensors_in((args, kwargs)) if type(x) is Pending]
         is_recorded = torch.is_grad_enabled() and func is not torch.ops.aten.detach.default
-        if is_recorded and any(tensor.requires_grad for tensor in hidden):
-            raise BridgeError(
-                f"after a break, C++ code gives {func} a tensor that is still to be computed, so "
-                "its gradient would be lost. Call that code from a torch.autograd.Function"
-            )
+        for tensor, promise in hidden if is_recorded else ():
+            if _plain(tensor).requires_grad:
+                promise.owner.refuse(IN_CPP)
         args, kwargs = map_tensors(_plain, (args, kwargs))
         return func(*args, **kwargs or {})
 
 
 def _plain(tensor: torch.Tensor) -> torch.Tensor:
     if type(tensor) is Pending and _VALUE not in vars(tensor):
-        promise_of(tensor).need([tensor])
+        promise_of(tensor).owner.need([tensor])
     return vars(tensor)[_VALUE] if type(tensor) is Pending else tensor
 
 
 def fulfil(tensor: Any, value: Any) -> None:
     """Give a pending tensor the memory and the history of one that nothing else refers to."""
-    del vars(tensor)[_PROMISE]
+    vars(value)[_PROMISE] = vars(tensor).pop(_PROMISE)
     torch_private.swap_contents(tensor, value)
     tensor.__class__, value.__class__ = torch.Tensor, Pending
     vars(value)[_VALUE] = tensor  # For C++ code that still holds the old contents.
     taps.follow(tensor)
 
 
-def require_form(value: torch.Tensor, form: Form) -> None:
+def require_form(value: torch.Tensor, promise: Promise) -> None:
     """The model's code has relied on it."""
+    form = promise.form
     if (value.shape, value.dtype) != (form.shape, form.dtype):
-        raise BridgeError(
+        promise.owner.refuse(
             f"a step before a break gave {value.dtype}{list(value.shape)}, where PyTorch's shape "
-            f"function said {form.dtype}{list(form.shape)}. Call the original module here"
+            f"function said {form.dtype}{list(form.shape)}"
         )
 
 
