@@ -76,7 +76,7 @@ class Flow:
             yield
 
     def refuse(self, reason: str) -> NoReturn:
-        """Give the call up, to be made again without breaks. C++ may turn the error into another."""
+        """Give the call up, to be made again without breaks. C++ may change the error."""
         self.refusal, self.failure = reason, BridgeError(reason)
         raise self.failure
 
