@@ -6,10 +6,13 @@ import random
 import warnings
 
 import torch
-from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal import common_methods_invocations as database
 from torch.utils import _pytree as pytree
 
 import torch_bridge as tb
+
+# A seed would make a random operator a break, and leave its rule untested.
+database.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
 
 MODES = {
     "float32": torch.float32,
@@ -46,7 +49,7 @@ def name_of(op):
 
 def operators(mode):
     """The entries of the database that eager PyTorch runs in this mode."""
-    dense = [op for op in op_db if not any(word in op.name for word in _NOT_DENSE)]
+    dense = [op for op in database.op_db if not any(word in op.name for word in _NOT_DENSE)]
     found = [op for op in dense if MODES[mode] in op.supported_dtypes("cpu")]
     return [op for op in found if op.supports_autograd] if mode == "gradient" else found
 

@@ -65,7 +65,7 @@ def generators_restored(witness: Witness) -> Iterator[torch.Tensor]:
 
 
 def require_no_seed_of_its_own(recorder: Recorder, witness: Witness) -> None:
-    """Under `fork_rng`, the generator shows no trace of it afterwards."""
+    """Under `fork_rng` it leaves no trace. Numbers that are made from it are meant as constants."""
     if recorder.seeds_at is not None and witness.may_have_used(_SEEDS):
         raise Untraceable(f"the code at {recorder.seeds_at} draws after the call has set the seed")
 

@@ -56,7 +56,7 @@ class Recorder:
         self.made: list[weakref.ref[torch.Tensor]] = []
         self.is_limited = True  # Until the backward pass, whose size follows from the forward's.
         self._seed = torch.initial_seed()
-        self.seeds_at: str | None = None  # The first draw after some code has set the seed.
+        self.seeds_at: str | None = None  # Where `torch.rand` or the like follows a new seed.
         self._streams: dict[int, int] = {}
 
     @property
@@ -72,6 +72,9 @@ class Recorder:
                 f"it had come to {self.here['where']}. Python's loops are unrolled: write a long "
                 "one with torch.while_loop, or wrap only the module that it calls"
             )
+        is_factory = "stream" in meta and str(target).startswith("aten.rand")
+        if is_factory and torch.initial_seed() != self._seed:
+            self.seeds_at = self.seeds_at or self.here["where"]
         node = add_node(self.graph, target, args, kwargs, spec=spec, **self.here, **meta)
         varying = any(given.meta["varies"] for given in node.all_input_nodes)
         sized = self.is_symbolic and _symbols_in((args, kwargs))
@@ -171,8 +174,6 @@ class Recorder:
         It follows torch's generator, so that code which rewinds the generator to draw the same
         numbers again, as activation checkpointing does, gets the same stream again.
         """
-        if torch.initial_seed() != self._seed:
-            self.seeds_at = self.seeds_at or self.here["where"]
         with torch_private.no_dispatch_modes():
             position = int(torch.randint(2**62, (), device="cpu"))
         return self._streams.setdefault(position, len(self._streams))

@@ -205,7 +205,7 @@ def _in_a_thread(self, x):
 def _seeds(_, x):
     with torch.random.fork_rng():
         torch.manual_seed(1)
-        return F.dropout(x * 2, 0.5)
+        return F.dropout(x @ torch.randn(4, 4), 0.5)
 
 
 def _sparse(self, x):
