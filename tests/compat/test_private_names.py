@@ -85,6 +85,7 @@ def _foreign_private_names(tree):
                 yield from (path for part in parts if _is_private(part))
 
 
+@pytest.mark.slow
 def test_private_apis_are_named_in_one_folder():
     members = {name.split(".")[1] for name in compat.MEMBERS}
     found = []

@@ -115,6 +115,7 @@ class Training:
             same(as_torch(self.step.opt_state[0].trace[name]), momentum)
 
 
+@pytest.mark.slow
 def test_a_train_step_is_taken_whole_or_not_at_all():
     training = Training()
     for _ in range(2):
@@ -188,6 +189,7 @@ def test_every_driver_goes_on_after_a_signal_in_its_first_call(kind, tmp_path):
         assert not driver.stats.eager_calls
 
 
+@pytest.mark.slow
 def test_a_capture_ends_early_and_leaves_torch_as_it_was():
     model = nn.Sequential(*(nn.BatchNorm1d(4) for _ in range(3)))
     (fast, reference), random = pair(model), torch.get_rng_state()

@@ -215,6 +215,7 @@ def test_hashed_coins_are_fair_and_independent():
     assert 0.9 < coins.sum(1).var() / (512 * 0.21) < 1.1
 
 
+@pytest.mark.slow
 def test_ids_beyond_32_bits_are_refused_and_the_way_out_works():
     module, inputs = masked("packed"), [torch.randn(1, 1, 40, 4)] * 3
     ids = (torch.arange(40)[None] // 20) << 32
@@ -306,6 +307,7 @@ def test_under_vmap(form):
     assert set(used) == {form}
 
 
+@pytest.mark.slow
 def test_memory_is_linear_by_default_on_the_cpu():
     def temporary_bytes(length):
         inputs = *[torch.zeros(1, 1, length, 16)] * 3, rising_ids(1, length)
@@ -315,6 +317,7 @@ def test_memory_is_linear_by_default_on_the_cpu():
     assert temporary_bytes(16384) <= 2.5 * temporary_bytes(8192) < 8192**2
 
 
+@pytest.mark.slow
 def test_a_long_sequence_at_the_real_tile_size():
     module, inputs = attend(is_causal=True), tensors(*[(1, 1, 2100, 8)] * 3)
     same(outcome(JittableModule(module), inputs), outcome(module, inputs))

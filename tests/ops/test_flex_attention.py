@@ -111,6 +111,7 @@ def check_long(score, mask):
     assert used or loops
 
 
+@pytest.mark.slow
 def test_a_mask_from_this_calls_ids():
     fast = check(SCORES[2], MASKS[2])
     check(SCORES[2], MASKS[2], fast)

@@ -123,6 +123,7 @@ def nested(self, loops, xs):
     return loops.cond(xs.sum() < 99, lambda: loops.scan(step, scale, xs), lambda: (-scale, xs * 2))
 
 
+@pytest.mark.slow
 def test_nesting():
     follows(nested, torch.randn(3, 2, 3))
 

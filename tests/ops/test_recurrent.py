@@ -32,6 +32,7 @@ def test_the_program_does_not_grow_with_the_sequence():
     assert short == long
 
 
+@pytest.mark.slow
 def test_dropout_acts_between_layers_in_training_only():
     x = torch.randn(5, 2, 3)
     matches(nn.GRU(3, 4, 2, dropout=1.0), x)

@@ -223,6 +223,7 @@ def test_a_size_that_only_a_kernel_refuses(body, message):
         fast(torch.randn(2, 2))
 
 
+@pytest.mark.slow
 def test_a_count_may_be_zero_or_outgrow_its_room():
     calls = [((torch.arange(300) < n) * torch.rand(300),) for n in (3, 4, 0, 1, 300, 90, 0)]
     assert follow(lambda self, x: (x[x > 0].sum(), x[x > 0].mean()), calls).compiles == 3

@@ -80,6 +80,7 @@ def operators():
     pipeline.observers.remove(watch)
 
 
+@pytest.mark.slow
 def test_backward_gives_the_gradients_of_weights_and_arguments():
     fast, reference = pair(Named(pooled()), buckets=TIME)
     for length in (5, 16, 2):
@@ -251,6 +252,7 @@ def test_a_loop_over_a_growing_cache_needs_few_programs():
     assert fast.stats.compiles == 3
 
 
+@pytest.mark.slow
 def test_state_is_as_in_eager_after_training_on_any_size():
     layers = nn.Conv1d(3, 4, 3, 2), nn.BatchNorm1d(4), nn.ReLU(inplace=True), nn.MaxPool1d(2)
     fast, reference = pair(Named(nn.Sequential(*layers)), buckets={"x": {0: [4], 2: [24]}})

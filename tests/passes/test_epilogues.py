@@ -164,6 +164,7 @@ def test_the_error_function_that_a_gpu_kernel_uses():
         same(JittableModule(module, **PALLAS)(x), module(x), rtol=1e-6, atol=0)
 
 
+@pytest.mark.slow
 def test_products_that_the_kernel_takes_and_leaves():
     def body(self, a, b):
         scaled = torch.addmm(a[0], a[1], b[0], beta=0.5, alpha=2)

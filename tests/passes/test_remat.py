@@ -137,6 +137,7 @@ def test_a_gradient_inside_the_loss_is_no_checkpoint():
     assert not count(agrees_with_eager(mlp(), penalty, (torch.randn(3, 4),))["scan"], gate)
 
 
+@slow
 def test_offloading():
     model, batch = network("checkpoint", 2), (torch.randn(3, 4),)
     assert count(agrees_with_eager(model, squares, batch, offload=True)["scan"], moved) == 4

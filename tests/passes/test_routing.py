@@ -103,6 +103,7 @@ def test_language_models(kind, mesh):
     assert is_routed(seen)
 
 
+@pytest.mark.slow
 def test_rows_that_are_read_back_by_the_inverse_order():
     model, ids = (
         causal("mixtral", num_hidden_layers=1, num_local_experts=4),

@@ -93,6 +93,7 @@ def test_a_wrapper_brings_its_options_and_frozen_weights_have_no_state(here):
     assert (found.weights, found.optimizer) == (4 * (40 + 27), 2 * 4 * 27 + 4)
 
 
+@pytest.mark.slow
 def test_an_automatic_layout_is_printed_and_counted(here):
     def block():
         return nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 8))

@@ -181,6 +181,7 @@ def test_a_memo_table_is_left_without_traced_tensors():
     same(JittableModule(module)(x), module(x))
 
 
+@pytest.mark.slow
 def test_a_tensor_stored_out_of_reach_is_refused():
     hidden = contextlib.ExitStack()
     module = Lambda(lambda self, x: setattr(pytest, "_stored_by_test", x + 1))

@@ -50,6 +50,7 @@ def _check(name, dtype, **options):
     assert fast.stats.traces == 1
 
 
+@pytest.mark.slow
 def test_any_routing_on_a_gpu():
     _check("cuda", torch.float32)
 
@@ -87,6 +88,7 @@ def test_inside_a_callers_vmap_and_shard_map(name):
         same(as_torch(got) / ROWS, model.up.grad / ROWS)
 
 
+@pytest.mark.slow
 def test_any_routing_on_a_mesh_of_tpus():
     _check("tpu", torch.float32, mesh=jax.make_mesh((2, 4), ("data", "more")))
 

@@ -233,6 +233,7 @@ class Card:
         return {"bytes_limit": 2**30, "bytes_in_use": self.used}
 
 
+@pytest.mark.slow
 def test_each_step_asks_every_device_what_it_has_left():
     fast, card = JittableModule(mlp()), Card()
     fast._core.runner._memory = memory.Memory([Card(), card], on_host=False)

@@ -21,6 +21,7 @@ class Product(torch.autograd.Function):
         return cotangent * weight, cotangent * x
 
 
+@pytest.mark.slow
 def test_a_loss_on_second_derivatives():
     fast, reference = pair(mlp(), strict=True)
     compiles = []
@@ -70,6 +71,7 @@ def test_a_model_that_changed_since_is_refused():
         grad(loss, x, create_graph=True)
 
 
+@pytest.mark.slow
 def test_an_inner_gradient_through_a_recurrent_layer():
     def slope(self, x):
         x = x.detach().requires_grad_()

@@ -47,6 +47,7 @@ print(type(result).__name__, *loaded.params, *loaded.buffers)
 """
 
 
+@pytest.mark.slow
 def test_format_1_runs_without_torch_and_reads_only_its_folder():
     assert without_torch(RUN_FIXTURE, FIXTURE.resolve()) == "Output table.weight total\n"
 

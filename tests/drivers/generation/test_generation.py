@@ -50,6 +50,7 @@ class Recorder:
         self.events.append("end")
 
 
+@pytest.mark.slow
 def test_a_left_padded_batch_with_grouped_attention(llama):
     agree(*llama, **prompts(3, 9), max_new_tokens=70)
 

@@ -136,6 +136,7 @@ def test_the_whole_batchs_step(loss_fn):
     steps_alike(nn.Linear(3, 5), loss_fn, batch(), 2)
 
 
+@pytest.mark.slow
 def test_parts_of_one_example():
     steps_alike(nn.Linear(3, 5), several_terms, batch(), 4)
 

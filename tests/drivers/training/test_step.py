@@ -78,6 +78,7 @@ def test_state_is_updated_in_place(donate):
     assert [a.unsafe_buffer_pointer() == p for a, p in zip(after, places)] == [donate] * len(after)
 
 
+@pytest.mark.slow
 def test_the_update_copies_no_state():
     model = nn.Sequential(nn.Embedding(500, 4), mlp())
     fast, batch = JittableModule(model), (torch.randint(500, (8,)), torch.randint(3, (8,)))
@@ -98,6 +99,7 @@ def test_a_variable_named_like_an_attribute_is_not_an_input():
     assert fast.stats.traces == 1
 
 
+@pytest.mark.slow
 def test_frozen_and_unused_parameters_stay_as_they_are():
     model = Lambda(lambda m, x: m.net(x), net=mlp(), unused=nn.Linear(2, 2))
     model.net[0].requires_grad_(False)
@@ -112,6 +114,7 @@ def test_frozen_and_unused_parameters_stay_as_they_are():
     assert not torch.equal(fast.state_dict()["net.0.weight"], reference.net[0].weight)
 
 
+@pytest.mark.slow
 def test_lora_trains_only_its_adapters():
     import peft
 
