@@ -172,7 +172,8 @@ class Flow:
             if held is not None and type(view := held()) is Pending:
                 if promise_of(view).has_been_read:
                     self.late[id(view)] = held
-                pending.fulfil(view, value)
+                is_given = any(value is operand for operand in given)  # It would lose its contents.
+                pending.fulfil(view, value.view_as(value) if is_given else value)
 
     def with_values(self, tensor: torch.Tensor) -> torch.Tensor:
         """A copy of a weight that is only on the devices, and any other tensor as it is."""
