@@ -26,14 +26,13 @@ def load_safetensors(store: Store, path: Any) -> None:
     """
     store.take_edits()
     model, named = store.model, store.tensors(PARAMS) | store.tensors(BUFFERS)
-    if whole := next(
-        (n for n, x in model.state_dict(keep_vars=True).items() if _is_whole(x)), None
-    ):
+    entries = model.state_dict(keep_vars=True)
+    if whole := next((name for name, entry in entries.items() if _is_whole(entry)), None):
         raise BridgeError(
             f"{whole!r} is a tensor subclass, which load_safetensors cannot fill. Load the weights "
             "before you quantise the model, or use load_state_dict"
         )
-    persistent = model.state_dict(keep_vars=True).keys()
+    persistent = entries.keys()
     with opened(files_at(path)) as stored:
         values, unused = _by_name(model, named, stored)
         for name, value in values.items():

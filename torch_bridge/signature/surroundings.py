@@ -36,11 +36,15 @@ _STATELESS = (torch.nn.Module, RemovableHandle)  # The latter counts all hooks o
 _VIEWS = {type({}.keys()), type({}.values()), type({}.items()), types.MappingProxyType}
 
 
+def storage_of(tensor: torch.Tensor) -> int:
+    """Equal for tensors that may share memory."""
+    return torch_private.storage_id(tensor.untyped_storage())
+
+
 def memory_of(tensor: torch.Tensor) -> tuple[Any, ...]:
     """Equal for tensors that are the same elements of the same memory."""
-    storage = torch_private.storage_id(tensor.untyped_storage())
     place = tensor.storage_offset(), tensor.shape, tensor.stride()
-    return storage, place, tensor.dtype, tensor.is_conj(), tensor.is_neg()
+    return storage_of(tensor), place, tensor.dtype, tensor.is_conj(), tensor.is_neg()
 
 
 class Surroundings:

@@ -118,13 +118,17 @@ MODE_NAMES = (
 )  # fmt: skip
 
 
+def present_casts() -> tuple[tuple[str, torch.dtype], ...]:
+    """The types of device that autocast is on for, with its dtypes."""
+    if not torch_private.any_autocast():
+        return ()
+    devices = filter(torch.is_autocast_enabled, ("cpu", "cuda"))
+    return tuple([(device, torch.get_autocast_dtype(device)) for device in devices])
+
+
 def modes() -> tuple[Any, ...]:
     """The settings outside the model that change what it computes, in the order of MODE_NAMES."""
-    autocast = torch_private.any_autocast() and tuple(
-        torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
-        for device in ("cpu", "cuda")
-    )
     grad = torch.is_grad_enabled()
     switches = tuple(itertools.starmap(torch_private.fp32_precision, _SWITCHES))
     device = torch_private.function_depth() and _default_card()
-    return grad, autocast, torch.get_default_dtype(), switches, revision(), device
+    return grad, present_casts(), torch.get_default_dtype(), switches, revision(), device

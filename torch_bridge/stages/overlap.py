@@ -3,9 +3,9 @@
 import torch
 
 from torch_bridge.capture.trace import Trace
-from torch_bridge.compat import torch_private
 from torch_bridge.errors import Untraceable
 from torch_bridge.ir.graph import inputs_of
+from torch_bridge.signature.surroundings import storage_of
 from torch_bridge.stages.call import Call
 
 
@@ -45,7 +45,7 @@ class OverlapCheck:
             tensor = call.tensor(number)
             if not isinstance(tensor, torch.Tensor) or not tensor.numel():
                 continue
-            storage = torch_private.storage_id(tensor.untyped_storage())
+            storage = storage_of(tensor)
             group = groups.setdefault(storage, [])
             for other in (*group, *others.get(storage, ())):
                 if self._written & {number, other} and overlap(tensor, call.tensor(other)):

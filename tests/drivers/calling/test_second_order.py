@@ -2,23 +2,11 @@
 
 import pytest
 import torch
-from helpers import Lambda, grads, mlp, pair, same
+from helpers import Lambda, Product, grads, mlp, pair, same
 from torch import nn
 from torch.autograd import grad
 
 from torch_bridge import BridgeError, JittableModule
-
-
-class Product(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x, weight):
-        ctx.save_for_backward(x, weight)
-        return x * weight
-
-    @staticmethod
-    def backward(ctx, cotangent):
-        x, weight = ctx.saved_tensors
-        return cotangent * weight, cotangent * x
 
 
 @pytest.mark.slow

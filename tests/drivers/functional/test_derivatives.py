@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Lambda, as_torch, mlp, same
+from helpers import Lambda, Product, as_torch, mlp, same
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from torch import nn
@@ -320,20 +320,9 @@ def test_forward_mode_through_divisions_and_scatters():
     agree(of_input(model), model, "f", torch.rand(5) + 1)
 
 
-class _Product(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, a, b):
-        ctx.save_for_backward(a, b)
-        return a * b
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return tuple(gradient * other for other in reversed(ctx.saved_tensors))
-
-
 def test_a_frozen_parameter_that_a_function_takes_has_its_gradient():
     weight = nn.Parameter(torch.ones(2), requires_grad=False)
-    apply, params, buffers = to_jax(Lambda(lambda m, x: _Product.apply(x, m.w), w=weight))
+    apply, params, buffers = to_jax(Lambda(lambda m, x: Product.apply(x, m.w), w=weight))
     found = jax.grad(lambda params: apply(params, buffers, jnp.full(2, 3.0))[0].sum())(params)
     assert found["w"].tolist() == [3, 3] and not weight.requires_grad
 

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
-from torch_bridge.compat import torch_private
 from torch_bridge.errors import BridgeError
 from torch_bridge.ir.dtypes import jax_dtype
 from torch_bridge.signature.arguments import Arguments
 from torch_bridge.signature.subclasses import has_parts
+from torch_bridge.signature.surroundings import storage_of
 from torch_bridge.stages import Call, Core
 from torch_bridge.stages.overlap import overlap
 from torch_bridge.state.convert import host_copy
@@ -59,7 +59,7 @@ def unregistered(core: Core) -> dict[str, torch.Tensor]:
     """
     store, scan = core.store, Call(core, "forward", Arguments((), {})).scan
     named = store.tensors(PARAMS) | store.tensors(BUFFERS)
-    taken = {torch_private.storage_id(tensor.untyped_storage()) for tensor in named.values()}
+    taken = {storage_of(tensor) for tensor in named.values()}
     attributes = {
         id(member): f"{path}.{name}" if path else name
         for path, module in store.model.named_modules()
@@ -69,7 +69,7 @@ def unregistered(core: Core) -> dict[str, torch.Tensor]:
     for number, tensor in enumerate(scan.tensors):
         plain = tensor.layout is torch.strided and tensor.grad_fn is None and not has_parts(tensor)
         first = scan.surroundings.first_alias[number] == number
-        if plain and first and torch_private.storage_id(tensor.untyped_storage()) not in taken:
+        if plain and first and storage_of(tensor) not in taken:
             found[attributes.get(id(tensor), f"<tensor {len(found)}>")] = tensor
     return found
 
@@ -102,7 +102,7 @@ def refuse_stale_views(call: Call, read: Collection[Any], replaced: Collection[i
     """Raise if a graph reads a stored view of a tensor whose value lives elsewhere now."""
 
     def storage(number: int) -> int:
-        return torch_private.storage_id(call.tensor(number).untyped_storage())
+        return storage_of(call.tensor(number))
 
     owners = {storage(number): call.tensor(number) for number in replaced}
     for number in read:

@@ -15,10 +15,11 @@ from torch_bridge.drivers.calling.breaks.frames import Frames
 from torch_bridge.drivers.calling.breaks.journal import Journal
 from torch_bridge.drivers.calling.breaks.outline import Outline
 from torch_bridge.drivers.calling.breaks.pending import Pending, Promise, Views, promise_of, root_of
-from torch_bridge.drivers.calling.breaks.queue import Queue, storage_of
+from torch_bridge.drivers.calling.breaks.queue import Queue
 from torch_bridge.drivers.calling.breaks.steps import Operands, Step, members
 from torch_bridge.errors import BridgeError
 from torch_bridge.signature.subclasses import with_parts
+from torch_bridge.signature.surroundings import storage_of
 from torch_bridge.stages import Core
 from torch_bridge.xla import signals
 from torch_bridge.xla.mode import program_mode

@@ -17,7 +17,7 @@ from torch_bridge.drivers.calling.breaks.frames import Frames, Kind
 from torch_bridge.drivers.calling.breaks.journal import Journal
 from torch_bridge.drivers.calling.breaks.outline import Outline, form_of, outline_of
 from torch_bridge.drivers.calling.breaks.pending import IN_CPP, Pending, promise_of, root_of
-from torch_bridge.drivers.calling.breaks.steps import Operands, Step, present_casts, writes_by_name
+from torch_bridge.drivers.calling.breaks.steps import Operands, Step, writes_by_name
 from torch_bridge.errors import BridgeError, Untraceable
 from torch_bridge.ir.schemas import map_tensors, tensors_in
 from torch_bridge.ops.registry import revision
@@ -25,7 +25,7 @@ from torch_bridge.signature.arguments import Arguments, require_plain
 from torch_bridge.signature.objects import public_attributes
 from torch_bridge.signature.subclasses import can_have_parts, has_parts
 from torch_bridge.stages import Core
-from torch_bridge.stages.key import is_intercepted
+from torch_bridge.stages.key import is_intercepted, present_casts
 
 FEWEST_ELEMENTS = 2**16  # PyTorch is done with fewer before a program would have started.
 _MOST_OUTLINES = 2**14

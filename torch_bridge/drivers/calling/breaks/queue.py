@@ -9,17 +9,12 @@ from typing import Any
 import torch
 
 from torch_bridge.capture.origin import INTERNAL
-from torch_bridge.compat import torch_private
 from torch_bridge.drivers.calling.breaks.outline import Outline
 from torch_bridge.drivers.calling.breaks.pending import Pending, Views, promise_of, root_of
 from torch_bridge.drivers.calling.breaks.segments import Entry, Plan
 from torch_bridge.drivers.calling.breaks.steps import Operands, Step
 from torch_bridge.signature.subclasses import taken_apart
-
-
-def storage_of(tensor: torch.Tensor) -> int:
-    """Equal for tensors that may share memory."""
-    return torch_private.storage_id(tensor.untyped_storage())
+from torch_bridge.signature.surroundings import storage_of
 
 
 def _users_line() -> tuple[str, int]:

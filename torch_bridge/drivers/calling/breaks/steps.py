@@ -7,15 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from torch_bridge.compat import torch_private
-
 _TENSOR, _NUMBER, _CONSTANT = "tensor", "number", "constant"
 _CONSTANTS = frozenset({
     type(None), bool, str, type(...), torch.dtype, torch.device, torch.layout, torch.memory_format,
 })  # fmt: skip
 _SEQUENCES = frozenset({tuple, list, torch.Size})
 _LARGEST_AXIS = 4  # Such small integers are axes and strides, which do not vary between calls.
-_DEVICES = "cpu", "cuda"
 _OPERATORS = "add sub mul div truediv floordiv mod pow and or xor lshift rshift"
 _IN_PLACE = frozenset({"__set__", "__setitem__", *(f"__i{name}__" for name in _OPERATORS.split())})
 
@@ -66,12 +63,6 @@ def _filled(form: Any, tensors: Iterator[Any], numbers: Iterator[Any]) -> Any:
         return next(tensors if kind is _TENSOR else numbers)
     members = [_filled(part, tensors, numbers) for part in parts]
     return slice(*members) if kind is slice else kind(members)
-
-
-def present_casts() -> tuple[tuple[str, torch.dtype], ...]:
-    """The types of device that autocast is on for, with its dtypes."""
-    devices = filter(torch.is_autocast_enabled, _DEVICES) if torch_private.any_autocast() else ()
-    return tuple([(device, torch.get_autocast_dtype(device)) for device in devices])
 
 
 class Step(NamedTuple):
