@@ -40,6 +40,10 @@ def _check_shapes(node):
     key = node.target, repr(call), repr(node.meta["spec"])
     if key not in _sound:
         args, kwargs = fx.map_arg((node.args, node.kwargs), lambda x: _blank(x.meta["spec"]))
+        # These rules take an array in the place of a number that varies.
+        kwargs = {
+            n: 1 if n in ("alpha", "value") and torch.is_tensor(x) else x for n, x in kwargs.items()
+        }
         if "device" in kwargs:
             kwargs = {**kwargs, "device": torch.device("meta")}
         with torch._C.DisableTorchFunction(), torch._C._DisableAutocast():

@@ -106,6 +106,14 @@ def grads(module):
     return {name: parameter.grad for name, parameter in module.named_parameters()}
 
 
+def products_in_torch(call):
+    """The profiler sees a capture's too, so make the call once before."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        call()
+    heavy = {"aten::mm", "aten::addmm", "aten::bmm", "aten::convolution"}
+    return sum(event.name in heavy for event in profile.events())
+
+
 def as_torch(array):
     assert isinstance(array, jax.Array), type(array)
     return torch.from_numpy(np.array(array))

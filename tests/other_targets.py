@@ -6,9 +6,12 @@ import re
 from unittest import mock
 
 import jax
+import torch
 from helpers import Lambda
 
 from torch_bridge import JittableModule
+from torch_bridge.compat import torch_private
+from torch_bridge.state import convert
 from torch_bridge.targets import TARGETS
 
 ACCELERATORS = ["cuda", "tpu"]
@@ -22,6 +25,38 @@ def running_as(name):
     )
     with mock.patch.dict(TARGETS, cpu=here):
         yield
+
+
+@contextlib.contextmanager
+def with_its_own_memory():
+    """Wrappers that are made inside share no memory with torch, as on a TPU."""
+    convert._home.cache_clear()
+    try:
+        with mock.patch.dict(TARGETS, cpu=dataclasses.replace(TARGETS["cpu"], torch_device=None)):
+            yield
+    finally:
+        convert._home.cache_clear()
+
+
+@contextlib.contextmanager
+def crossings():
+    """The list of the sizes in bytes of the tensors that go to JAX or come from it."""
+    sizes = []
+
+    def counting(function, is_export):
+        def counted(value):
+            result = function(value)
+            sizes.append((value if is_export else result).nbytes)
+            return result
+
+        return counted
+
+    with (
+        mock.patch.object(torch_private, "to_dlpack", counting(torch_private.to_dlpack, True)),
+        mock.patch.object(torch_private, "from_dlpack", counting(torch_private.from_dlpack, False)),
+        mock.patch.object(torch, "from_numpy", counting(torch.from_numpy, False)),
+    ):
+        yield sizes
 
 
 def wrapped(function, **options):

@@ -1,4 +1,4 @@
-"""Run an unmodified PyTorch model on JAX: `fast = JittableModule(model)`."""
+"""Run an unmodified PyTorch model on JAX: `jit(model)`, or `JittableModule(model)`."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -12,6 +12,9 @@ if TYPE_CHECKING:
     from torch_bridge.extension.rules import register_rule as register_rule
     from torch_bridge.functional import to_jax as to_jax
     from torch_bridge.hub import from_pretrained as from_pretrained
+    from torch_bridge.in_place import jit as jit
+    from torch_bridge.in_place import unjit as unjit
+    from torch_bridge.in_place import wrapper_of as wrapper_of
     from torch_bridge.interop import extract_jax as extract_jax
     from torch_bridge.module import JittableModule as JittableModule
     from torch_bridge.planning.entry import plan as plan
@@ -22,11 +25,14 @@ _HOMES = {
     "extract_jax": "interop",
     "from_pretrained": "hub",
     "jax_op": "extension.jax_op",
+    "jit": "in_place",
     "load": "drivers.export.loader",
     "plan": "planning.entry",
     "register_rule": "extension.rules",
     "to_jax": "functional",
+    "unjit": "in_place",
     "verify": "diagnosis.verify",
+    "wrapper_of": "in_place",
 }
 __all__ = ["BridgeError", "BridgeWarning", *_HOMES]
 

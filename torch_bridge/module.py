@@ -20,7 +20,7 @@ from torch_bridge.drivers.generation.entry import generate
 from torch_bridge.drivers.torchax import Entries, call_among_torchax, is_involved, is_moved
 from torch_bridge.errors import BridgeError
 from torch_bridge.options import Options, with_checked_names
-from torch_bridge.pretrained.attributes import passed_on
+from torch_bridge.pretrained.attributes import passed_on, passes_for
 from torch_bridge.stages import Core, Method, resolve
 from torch_bridge.state.store import BUFFERS, PARAMS
 from torch_bridge.xla.stats import Stats
@@ -72,6 +72,7 @@ class JittableModule(nn.Module):
 
     _model: nn.Module
     _core: Core
+    _forward: Callable[..., Any]  # The compiled form of `forward`, which a library may replace.
     _jitted: dict[str, Callable[..., Any]]
     _entries: Entries | None  # For a module that is used as torchax would have it.
     _like_torchax = False
@@ -121,7 +122,15 @@ class JittableModule(nn.Module):
         core = Core(model, options)
         entries = Entries(core) if self._like_torchax or is_moved(model) else None
         vars(self).update(_model=model, _core=core, _jitted={}, _entries=entries)
-        vars(self)["forward"] = self._compiled("forward")
+        vars(self)["forward"] = vars(self)["_forward"] = self._compiled("forward")
+        if passes_for(model):
+            vars(self)["__module__"] = type(model).__module__
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """A library's model keeps its class, by which the library decides how to treat it."""
+        model = vars(self).get("_model")
+        return type(model) if passes_for(model) else type(self)
 
     def _compiled(self, name: str) -> Callable[..., Any]:
         """The compiled form of a method, with its signature, which transformers reads."""
@@ -133,6 +142,7 @@ class JittableModule(nn.Module):
             call.__signature__ = inspect.signature(method)  # type: ignore[attr-defined]
         except (TypeError, ValueError):
             call.__doc__ = None
+        call.__func__ = _unbound(name)  # type: ignore[attr-defined]
         return call
 
     # Compiled calls
@@ -141,8 +151,16 @@ class JittableModule(nn.Module):
         # Hooks for all modules run around the model, inside the program, and not again here.
         forward_hooks = self._forward_hooks or self._forward_pre_hooks
         if forward_hooks or self._backward_hooks or self._backward_pre_hooks:
+            return self._call_with_hooks(args, kwargs)
+        return self._forward(*args, **kwargs)
+
+    def _call_with_hooks(self, args: Any, kwargs: Any) -> Any:
+        """The wrapper's own hooks run in Python, around the compiled form of its forward."""
+        if self.forward is self._forward:
             return super().__call__(*args, **kwargs)
-        return self.forward(*args, **kwargs)
+        twin = object.__new__(nn.Module)
+        vars(twin).update(vars(self), forward=self._forward)
+        return twin(*args, **kwargs)
 
     def jittable_call(self, method_name: str, /, *args: Any, **kwargs: Any) -> Any:
         """Call a method of the model through its compiled program."""
@@ -238,10 +256,15 @@ class JittableModule(nn.Module):
 
     def write_back(self) -> None:
         """Give the original module the wrapper's newer values, after training or JAX calls."""
-        if is_capturing():
-            return
-        with self._core.reading():
-            self._core.store.write_back()
+        self._catch_up()
+        if not is_capturing():
+            self._core.store.release()
+
+    def _catch_up(self) -> None:
+        """`write_back`, but for resident tensors, which are current by themselves."""
+        if not is_capturing():
+            with self._core.reading():
+                self._core.store.write_back()
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         """The original's state dict, with the wrapper's values where they are newer."""
@@ -252,29 +275,29 @@ class JittableModule(nn.Module):
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
         """Load into the original module, which the wrapper follows."""
-        self.write_back()
+        self._catch_up()
         return self._model.load_state_dict(*args, **kwargs)
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        self.write_back()
+        self._catch_up()
         self._model._load_from_state_dict(*args, **kwargs)
 
     def _named_members(self, *args: Any, **kwargs: Any) -> Any:
-        self.write_back()
+        self._catch_up()
         return self._model._named_members(*args, **kwargs)
 
     def named_modules(self, *args: Any, **kwargs: Any) -> Any:
         """The submodules, with current weights. A parent lists its parameters through this."""
-        self.write_back()
+        self._catch_up()
         return super().named_modules(*args, **kwargs)
 
     def named_children(self) -> Any:
         """The direct submodules, with current weights."""
-        self.write_back()
+        self._catch_up()
         return super().named_children()
 
     def _apply(self, *args: Any, **kwargs: Any) -> Self:
-        self.write_back()
+        self._catch_up()
         self._model._apply(*args, **kwargs)
         return self
 
@@ -300,10 +323,14 @@ class JittableModule(nn.Module):
             raise AttributeError(name)
         if name in members["_jitted"]:
             return members["_jitted"][name]
-        return passed_on(self._core, name, self.write_back)
+        return passed_on(self._core, name, self._catch_up)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if "_model" not in vars(self) or name in vars(self):
+        if name == "forward" and "_model" in vars(self):
+            method = functools.partial(_replaced, value)
+            call = functools.partial(_call, self._core, self._entries or make_call, method)
+            vars(self).update(forward=value, _forward=call)
+        elif "_model" not in vars(self) or name in vars(self):
             object.__setattr__(self, name, value)
         elif name in (PARAMS, BUFFERS) and self._entries is not None:
             self._entries.state[name] = value
@@ -325,18 +352,19 @@ class JittableModule(nn.Module):
     # Copies take the model and the options, and compile again.
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        self.write_back()
+        self._catch_up()
         twin = memo[id(self)] = object.__new__(type(self))
         twin._restore(copy.deepcopy(self._model, memo), self._core.options, list(self._jitted))
+        if self.forward is not self._forward:
+            twin.forward = copy.deepcopy(self.forward, memo)
         return twin
 
     def __getstate__(self) -> Any:
-        self.write_back()
-        options = self._core.options
-        if isinstance(options.device, jax.Device):
-            index = jax.local_devices(backend=options.device.platform).index(options.device)
-            options = dataclasses.replace(options, device=f"{options.device.platform}:{index}")
-        return self._model, options, list(self._jitted)
+        self._catch_up()
+        return self._model, picklable(self._core.options), list(self._jitted)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return object.__new__, (type(self),), self.__getstate__()
 
     def __setstate__(self, state: Any) -> None:
         self._restore(*state)
@@ -347,7 +375,31 @@ class JittableModule(nn.Module):
             self.make_jitted(name)
 
 
-def _call(core: Core, caller: Any, method: str, /, *args: Any, **kwargs: Any) -> Any:
+def wrapped(model: nn.Module, options: Options) -> JittableModule:
+    """A wrapper with options that have been checked."""
+    wrapper = object.__new__(JittableModule)
+    wrapper._wrap(model, options)
+    return wrapper
+
+
+def picklable(options: Options) -> Options:
+    """The options with a device's name in its place."""
+    if not isinstance(options.device, jax.Device):
+        return options
+    index = jax.local_devices(backend=options.device.platform).index(options.device)
+    return dataclasses.replace(options, device=f"{options.device.platform}:{index}")
+
+
+def _replaced(forward: Callable[..., Any], _: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return forward(*args, **kwargs)
+
+
+def _unbound(name: str) -> Callable[..., Any]:
+    """The `__func__` of a compiled method, which accelerate wraps and binds again."""
+    return lambda self, /, *args, **kwargs: self.jittable_call(name, *args, **kwargs)
+
+
+def _call(core: Core, caller: Any, method: Method, /, *args: Any, **kwargs: Any) -> Any:
     if type(caller) is Entries:
         return caller(core, method, args, kwargs)
     if is_involved((args, kwargs)):

@@ -26,21 +26,25 @@ _CHOICES = {
 _SWITCHES = ("dedup_parameters", "write_back", "checks", "strict")
 
 
+def require_known_names(name: str, function: Callable[..., Any], given: Iterable[str]) -> None:
+    """Answer a keyword that a function lacks with those that the entry called `name` takes."""
+    parameters = inspect.signature(function).parameters
+    if unknown := [keyword for keyword in given if keyword not in parameters]:
+        options = [p.name for p in parameters.values() if p.default is not p.empty]
+        near = difflib.get_close_matches(unknown[0], options, n=1)
+        hint = f" Is {near[0]} meant?" if near else ""
+        raise BridgeTypeError(
+            f"{name} has no option {unknown[0]!r}.{hint} It takes {', '.join(options)}"
+        )
+
+
 def with_checked_names(name: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
-    """Makes the entry called `name` answer an unknown keyword with those that it takes."""
+    """`require_known_names`, for each call of a function."""
 
     def decorate(function: Callable[P, T]) -> Callable[P, T]:
-        parameters = inspect.signature(function).parameters
-        options = [p.name for p in parameters.values() if p.default is not p.empty]
-
         @functools.wraps(function)
         def checked(*args: P.args, **kwargs: P.kwargs) -> T:
-            if unknown := [given for given in kwargs if given not in parameters]:
-                near = difflib.get_close_matches(unknown[0], options, n=1)
-                hint = f" Is {near[0]} meant?" if near else ""
-                raise BridgeTypeError(
-                    f"{name} has no option {unknown[0]!r}.{hint} It takes {', '.join(options)}"
-                )
+            require_known_names(name, function, kwargs)
             return function(*args, **kwargs)
 
         return checked

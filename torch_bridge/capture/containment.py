@@ -109,6 +109,35 @@ def saved_tensor_hooks_lifted() -> Iterator[None]:
             torch_private.push_saving_hooks(*hooks)
 
 
+@contextlib.contextmanager
+def without_function_modes() -> Iterator[None]:
+    """Unlike switching them off, this lets a capture inside use its own."""
+    modes = [torch_private.pop_function_mode() for _ in range(torch_private.function_depth())]
+    try:
+        yield
+    finally:
+        for mode in reversed(modes):
+            torch_private.push_function_mode(mode)
+
+
+@contextlib.contextmanager
+def as_in_a_new_thread() -> Iterator[None]:
+    """Clear of every mode and of torch's tracer, also from inside an operator."""
+    keys, tracing = torch_private.DispatchKey, torch_private.tracing_state()
+    usual = torch_private.DispatchKeySet(keys.BackendSelect).add(keys.ADInplaceOrView)
+    with (
+        without_function_modes(), torch_private.no_dispatch_modes(),
+        torch_private.function_modes_on(), torch.inference_mode(False),
+        torch_private.forced_keys(usual, usual - usual), torch_private.no_autocast(),
+        saved_tensor_hooks_lifted(),
+    ):  # fmt: skip
+        torch_private.set_tracing_state(None)
+        try:
+            yield
+        finally:
+            torch_private.set_tracing_state(tracing)
+
+
 def _survivors(recorder: Recorder) -> list[torch.Tensor]:
     return [tensor for reference in recorder.made if (tensor := reference()) is not None]
 

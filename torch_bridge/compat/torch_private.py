@@ -5,6 +5,7 @@ from torch_bridge.compat import MEMBERS, member, private
 # Modes and the dispatcher
 DeviceContext = private("torch.utils._device:DeviceContext")
 DispatchKey = private("torch._C:DispatchKey")
+DispatchKeySet = private("torch._C:DispatchKeySet")
 DispatchMode = private("torch.utils._python_dispatch:TorchDispatchMode")
 any_autocast = private("torch._C:_is_any_autocast_enabled")
 dispatch_depth = private("torch._C:_len_torch_dispatch_stack")
@@ -14,6 +15,7 @@ forced_keys = private("torch._C:_ForceDispatchKeyGuard")
 fp32_precision = private("torch._C:_get_fp32_precision_getter")
 function_depth = private("torch._C:_len_torch_function_stack")
 function_modes = private("torch.overrides:_get_current_function_mode_stack")
+function_modes_enabled = private("torch._C:_is_torch_function_mode_enabled")
 function_modes_on = private("torch._C:_EnableTorchFunction")
 in_transform = private("torch._C:_are_functorch_transforms_active")
 included_keys = private("torch._C:_dispatch_tls_local_include_set")
@@ -27,6 +29,8 @@ pop_function_mode = private("torch.overrides:_pop_mode")
 push_dispatch_mode = private("torch.utils._python_dispatch:_push_mode")
 push_function_mode = private("torch.overrides:_push_mode")
 set_grad_enabled = private("torch._C:_set_grad_enabled")
+set_tracing_state = private("torch._C:_set_tracing_state")
+tracing_state = private("torch._C:_get_tracing_state")
 
 # Operators
 Namespace = private("torch._ops:_OpNamespace")
@@ -56,6 +60,7 @@ NeedsValue = private("torch._subclasses.fake_tensor:DataDependentOutputException
 Unsupported = private("torch._subclasses.fake_tensor:UnsupportedOperatorException")
 fake_tensor_log = private("torch._subclasses.fake_tensor:log")
 no_torch_function = private("torch._C:_disabled_torch_function_impl")
+subclass_tensor = private("torch:Tensor._make_subclass")
 wrapper_tensor = private("torch:Tensor._make_wrapper_subclass")
 
 # Autograd
@@ -70,6 +75,7 @@ pop_saving_hooks = private("torch._C:_autograd._pop_saved_tensors_default_hooks"
 push_saving_hooks = private("torch._C:_autograd._push_saved_tensors_default_hooks")
 run_backward = private("torch.autograd.graph:_engine_run_backward")
 saving_hooks = private("torch._C:_autograd._top_saved_tensors_default_hooks")
+set_versions = private("torch._C:_autograd._unsafe_set_version_counter")
 dual_level = member("forward_ad._current_level")
 gradient_hooks = member("Tensor._backward_hooks")
 input_metadata = member("Node._input_metadata")
@@ -85,6 +91,7 @@ from_dlpack = private("torch._C:_from_dlpack")
 has_storage = private("torch._C:_has_storage")
 is_copy_on_write = private("torch._C:_is_cow_tensor")
 lazy_clone = private("torch:_lazy_clone")
+storage_address = private("torch._C:_storage_address")
 storage_users = private("torch._C:_storage_Use_Count")
 swap_contents = private("torch._C:_swap_tensor_impl")
 to_dlpack = private("torch._C:_to_dlpack")
@@ -92,6 +99,9 @@ base_of = member("Tensor._base")
 storage_id = member("Storage._cdata")
 tensor_users = member("Tensor._use_count")
 version = member("Tensor._version")
+TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+TYPED_STORAGE = "_typed_storage"
+MEMBERS.extend(f"Tensor.{name}" for name in (*TENSOR_HOOKS, TYPED_STORAGE))
 
 # Modules and nests
 apply_to_tensors = private("torch.nn:Module._apply")
@@ -103,7 +113,8 @@ parameters_of = member("Module._parameters")
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 TABLES = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
 _OVERRIDDEN = ("_apply", "_load_from_state_dict", "_named_members")
-MEMBERS.extend(f"Module.{name}" for name in (*HOOKS, *TABLES, *_OVERRIDDEN))
+CALL, COMPILED_CALL = "_call_impl", "_compiled_call_impl"  # A module's call tries the second first.
+MEMBERS.extend(f"Module.{name}" for name in (*HOOKS, *TABLES, *_OVERRIDDEN, COMPILED_CALL))
 GLOBAL_HOOKS = {name: private(f"torch.nn.modules.module:_global{name}") for name in HOOKS}
 
 # Not in every supported release: 2.11 cannot swap memory, and newer ones are removing TorchScript.

@@ -17,6 +17,7 @@ from torch_bridge.diagnosis.compare import compare, named_leaves, tolerance_for
 from torch_bridge.diagnosis.divergence import first_divergence
 from torch_bridge.diagnosis.report import Report
 from torch_bridge.errors import BridgeError, BridgeWarning, Untraceable
+from torch_bridge.in_place import handle_of, wrapper_of
 from torch_bridge.ir.graph import Spec, is_random, outputs_of
 from torch_bridge.module import JittableModule
 from torch_bridge.ops.lowering import Lowering, key_from_seed
@@ -44,7 +45,14 @@ def verify(model: nn.Module, /, *args: Any, **kwargs: Any) -> Report:
     if not isinstance(model, nn.Module):
         raise BridgeError(f"verify takes a torch.nn.Module, not {type(model).__name__}")
     # A wrapper of our own, so that the user's keeps its arrays and its counters.
-    fast = copy.copy(model) if isinstance(model, JittableModule) else JittableModule(model)
+    if isinstance(model, JittableModule) or handle_of(model) is not None:
+        model = wrapper_of(model)
+        with model._core.lock:  # Inside it, a model from `jit` runs as it was.
+            return _verify(copy.copy(model), args, kwargs)
+    return _verify(JittableModule(model), args, kwargs)
+
+
+def _verify(fast: JittableModule, args: Any, kwargs: Any) -> Report:
     core = fast._core
     trial = _Trials(core.model, args, kwargs)
 

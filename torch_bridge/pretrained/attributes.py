@@ -1,14 +1,20 @@
 """The model's attributes as its wrapper shows them: current, and gathered only if need be."""
 
 import functools
+import types
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from torch_bridge.drivers.generation.stand_in import with_compiled_calls
 from torch_bridge.stages import Core
 from torch_bridge.state.convert import home_of
 
+_BASES = {
+    ("diffusers", "ModelMixin"), ("lightning", "LightningModule"), ("peft", "PeftModel"),
+    ("pytorch_lightning", "LightningModule"), ("transformers", "PreTrainedModel"),
+}  # fmt: skip
 # Methods of transformers, PEFT and diffusers that neither read a weight nor return one.
 _WITHOUT_WEIGHTS = {
     "activation_checkpointing_disable", "activation_checkpointing_enable", "active_adapters",
@@ -36,7 +42,16 @@ def passed_on(core: Core, name: str, write_back: Callable[[], None]) -> Any:
         return getattr(model, name)  # A meta tensor has been replaced.
     if callable(value) and not isinstance(value, type) and not _needs_no_weights(name, value):
         write_back()
+    is_own = type(value) is types.MethodType and value.__self__ is model
+    if is_own and not hasattr(torch.nn.Module, name) and not _needs_no_weights(name, value):
+        return with_compiled_calls(core, value)
     return value
+
+
+def passes_for(model: Any) -> bool:
+    """Whether a model is of a library that trains or saves it by its class."""
+    names = ((kind.__module__.partition(".")[0], kind.__name__) for kind in type(model).__mro__)
+    return not _BASES.isdisjoint(names)
 
 
 def _needs_no_weights(name: str, method: Any) -> bool:

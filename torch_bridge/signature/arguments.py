@@ -18,7 +18,8 @@ _PLAIN = (torch.Tensor, torch.nn.Parameter)
 def require_plain(tensor: torch.Tensor) -> None:
     """Refuse a tensor whose meaning is not just its numbers."""
     kind = type(tensor)
-    custom = kind not in _PLAIN and (
+    is_plain = kind in _PLAIN or getattr(kind, "is_resident", False)  # It only lies elsewhere.
+    custom = not is_plain and (
         kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
         or not issubclass(kind, torch.nn.Parameter)
         or torch.nn.parameter.is_lazy(tensor)

@@ -129,6 +129,11 @@ def attributes(value: Any) -> dict[str, Any]:
     return found
 
 
+def member_at(value: Any, path: str) -> Any:
+    """The attribute at a path with dots, or None."""
+    return functools.reduce(lambda owner, name: getattr(owner, name, None), path.split("."), value)
+
+
 def public_attributes(tensor: torch.Tensor) -> dict[str, Any]:
     """What a user has set on a tensor. Libraries mark tensors too, but under private names."""
     return {name: member for name, member in vars(tensor).items() if not name.startswith("_")}

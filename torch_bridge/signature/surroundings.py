@@ -30,7 +30,7 @@ from torch_bridge.signature.subclasses import Shell, code_of, has_parts
 MAX_OBJECTS = 1_000_000
 
 _FOLLOWED = {"training", *torch_private.TABLES[:3], *torch_private.HOOKS}
-_MODULE_BOOKKEEPING = frozenset(vars(torch.nn.Module())) - _FOLLOWED
+_MODULE_BOOKKEEPING = {*vars(torch.nn.Module()), torch_private.COMPILED_CALL} - _FOLLOWED
 _UNREAD = b"unread"
 _STATELESS = (torch.nn.Module, RemovableHandle)  # The latter counts all hooks of the process.
 _VIEWS = {type({}.keys()), type({}.values()), type({}.items()), types.MappingProxyType}
@@ -38,7 +38,7 @@ _VIEWS = {type({}.keys()), type({}.values()), type({}.items()), types.MappingPro
 
 def storage_of(tensor: torch.Tensor) -> int:
     """Equal for tensors that may share memory."""
-    return torch_private.storage_id(tensor.untyped_storage())
+    return torch_private.storage_address(tensor)
 
 
 def memory_of(tensor: torch.Tensor) -> tuple[Any, ...]:

@@ -107,7 +107,7 @@ class Binding:
                 self.arrays[position] = slot.owned()
                 watched.append(slot.tensor)
         self.borrows = bool(shared)  # Whether the program reads weights in torch's own memory.
-        self._contents = Contents(watched)
+        self._contents = Contents([x for x in watched if not store.slot(x).is_away])
 
     def fits(self, call: Call) -> bool:
         """Whether the arrays are those that this call has to read."""

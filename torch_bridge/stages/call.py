@@ -17,6 +17,7 @@ from torch_bridge.ir.dtypes import exact_dtype
 from torch_bridge.ir.graph import Spec, spec_of
 from torch_bridge.ir.sizes import Point, Sizes
 from torch_bridge.signature.arguments import Arguments
+from torch_bridge.signature.objects import member_at
 from torch_bridge.stages.core import Core
 from torch_bridge.stages.key import Key, modes
 from torch_bridge.stages.varying.symbols import Varying
@@ -30,7 +31,7 @@ def resolve(model: torch.nn.Module, method: Method) -> Callable[..., Any]:
     """The Python callable for a method. "forward" is the module's call, hooks and all."""
     if callable(method):
         return functools.partial(method, model)
-    found = model if method == "forward" else getattr(model, str(method), None)
+    found = model if method == "forward" else member_at(model, str(method))
     if not callable(found):
         raise BridgeError(f"{type(model).__name__} has no method {method!r}")
     return found

@@ -31,6 +31,8 @@ class Core:
     """A module with its options, state, compiler, runner and counters. It knows no driver."""
 
     is_part = False  # Whether `model` is only the part of a call that lies between two breaks.
+    is_in_place = False  # Whether the user holds the model itself, and not a wrapper.
+    is_differentiated = False  # Whether any of its calls has had a backward pass.
 
     def __init__(self, model: torch.nn.Module, options: Options) -> None:
         self.model, self.options = model, options
@@ -57,6 +59,16 @@ class Core:
     def reading(self) -> contextlib.AbstractContextManager[None]:
         """`locked`, for work that only copies arrays to torch. A forked child can do that too."""
         return self._reading_in_child() if turns.is_forked else self.locked()
+
+    @contextlib.contextmanager
+    def turn(self) -> Iterator[None]:
+        """`reading`, but it leaves alone what waits to be done to the state."""
+        if turns.is_forked:
+            with self._reading_in_child():
+                yield
+        else:
+            with self.lock, program_mode():
+                yield
 
     @contextlib.contextmanager
     def _reading_in_child(self) -> Iterator[None]:

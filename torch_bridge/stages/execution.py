@@ -72,7 +72,7 @@ def _commit(call: Call, written: _Written, outputs: Sequence[Any], at_once: Any)
     copied = []
     for write, tensor, slot in written:
         array = outputs[write.position]
-        if not (write.source < call.given or at_once(slot)) or tensor.is_meta:
+        if not (write.source < call.given or at_once(slot)) or tensor.is_meta or slot.is_away:
             slot.advance(array)
             continue
         if write.patches and not slot.ahead:

@@ -36,8 +36,17 @@ class _Exporter:
         return torch_private.to_dlpack(self.tensor)
 
 
+def at_hand(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor, with its values in torch's memory. A resident one fetches them."""
+    if getattr(tensor, "is_resident", False):
+        tensor.untyped_storage()
+    return tensor
+
+
 def host_view(tensor: torch.Tensor) -> np.ndarray:
     """A NumPy array of a tensor's values. It shares the memory of a plain CPU tensor."""
+    if type(tensor) is not torch.Tensor:
+        at_hand(tensor)
     if not tensor.is_cpu or tensor.is_conj() or tensor.is_neg():
         tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
     dtype = exact_dtype(tensor.dtype)
@@ -66,6 +75,15 @@ def to_torch(array: Any, device: torch.device = CPU) -> torch.Tensor:
         torch.accelerator.current_stream(tensor.device).synchronize()
         return copy
     return copy_to_torch(array, device)
+
+
+def copy_into(tensor: torch.Tensor, array: jax.Array) -> torch.Tensor:
+    """Fill a tensor shard by shard, without the array's padding. NumPy would keep a whole copy."""
+    for shard in array.addressable_shards:
+        if shard.replica_id == 0:
+            part = tensor[shard.index]
+            part.copy_(to_torch(shard.data)[tuple(map(slice, part.shape))])
+    return tensor
 
 
 def device_view(tensor: torch.Tensor) -> jax.Array:

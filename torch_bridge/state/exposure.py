@@ -33,9 +33,12 @@ def _count(storage: Any) -> int:
 
 
 def expect(tensors: Iterable[torch.Tensor]) -> None:
-    """Name tensors that `is_exposed` may be asked about, so that one search serves them all."""
+    """Name tensors that `is_exposed` may be asked about, so that one search serves them all.
+
+    A resident tensor is not fetched for that.
+    """
     for tensor in tensors:
-        if (storage := tensor.untyped_storage()) not in _users:
+        if (storage := torch.Tensor.untyped_storage(tensor)) not in _users:
             _users[storage] = _Users()
 
 

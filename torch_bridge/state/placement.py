@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from jax.sharding import Mesh, Sharding, SingleDeviceSharding
 
-from torch_bridge.state.convert import ALIGNMENT, device_view, host_view
+from torch_bridge.state.convert import ALIGNMENT, device_view, host_copy, host_view
 from torch_bridge.targets import target_of
 from torch_bridge.xla.devices import first_process_value
 
@@ -72,8 +72,8 @@ class Placement:
             array = device_view(value)
         elif self.shares_memory:
             array = jax.device_put(host_view(value.detach()), sharding)
-        else:
-            return jax.device_put(host_view(value.detach()), sharding).block_until_ready()
+        else:  # JAX lets go of what it has sent only later, and would count as a view till then.
+            return jax.device_put(host_copy(value), sharding).block_until_ready()
         # Only a copy between two of JAX's arrays is sure to be one, and to be reused if donated.
         return jax.device_put(array, sharding, may_alias=False).block_until_ready()
 

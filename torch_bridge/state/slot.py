@@ -13,7 +13,7 @@ import torch
 from torch_bridge.compat import torch_private
 from torch_bridge.errors import BridgeError, BridgeWarning
 from torch_bridge.state import exposure, watch
-from torch_bridge.state.convert import CPU, to_torch
+from torch_bridge.state.convert import CPU, at_hand, to_torch
 from torch_bridge.state.placement import Placement
 
 _serials = itertools.count()
@@ -52,7 +52,8 @@ class Folded:
 class Slot:
     """Converts lazily, and again only after a change. Its methods expect x64 to be on.
 
-    `ahead` says that the array is newer than the tensor.
+    `ahead` says that the array is newer than the tensor, and `is_away` that the tensor is resident
+    and has no values at all. It then fetches them by itself, and needs no watching.
     """
 
     def __init__(self, tensor: torch.Tensor, placement: Placement, changed: Callable[[], None]):
@@ -60,7 +61,9 @@ class Slot:
         self._placement, self._changed = placement, changed
         self.serial = next(_serials)
         self.name: str | None = None
-        self.ahead = False
+        self.ahead = self.is_away = False
+        self.uploads = 0  # How often the tensor has been copied.
+        self.on_advance: Callable[[Slot], None] | None = None
         self.derived: weakref.WeakValueDictionary[Any, Folded] = weakref.WeakValueDictionary()
         self._array: Any = None
         self._lent: Callable[[], Any] = lambda: None  # The array, while only the user holds it.
@@ -95,6 +98,10 @@ class Slot:
     def refresh(self) -> None:
         """Drop whatever a write to the tensor has made stale, and watch it from now on."""
         tensor = self.tensor
+        if self.is_away:
+            if self._array.is_deleted():
+                at_hand(tensor)  # It says so.
+            return
         stamp = watch.stamp(tensor)
         if self._array is not None and self._array.is_deleted():
             self._recover()
@@ -155,6 +162,7 @@ class Slot:
                     "Load them with load_safetensors(), or build the model on a real device"
                 )
             self._array = self._placement.own(self.tensor, self.sharding)
+            self.uploads += 1
             watch.mark_again(self.tensor)
         return self._array
 
@@ -198,12 +206,13 @@ class Slot:
         if self.ahead:
             self.refresh()
         if not self.ahead:
-            return self.tensor.detach()
+            return at_hand(self.tensor).detach()
         return to_torch(self._array, CPU if self.tensor.is_meta else self.tensor.device)
 
     def remember(self, key: Any, value: Folded) -> None:
         """Note something that was computed from `value()`, in place of a copy of the value."""
-        watch.mark_again(self.tensor)
+        if not self.is_away:
+            watch.mark_again(self.tensor)
         self.derived[key] = value
         if self._array is not None:
             self.lend()
@@ -226,7 +235,9 @@ class Slot:
 
     def advance(self, array: jax.Array) -> None:
         """The value is now this array's. The tensor stays behind until `write_back`."""
-        if not self.ahead:
+        if self.is_away:
+            torch.autograd.graph.increment_version(self.tensor)
+        elif not self.ahead:
             tensor = self.tensor
             if not tensor.is_inference():  # So that a pending backward pass sees the change.
                 with self._own_write():
@@ -234,6 +245,34 @@ class Slot:
             self._stale, self._stamp = _Stale(tensor), watch.stamp(tensor)
             _neighbours.setdefault(tensor.untyped_storage(), weakref.WeakSet()).add(self)
         self._set(array, ahead=True)
+        if self.on_advance is not None and not self.is_away:
+            self.on_advance(self)
+
+    def stop_sharing(self) -> None:
+        """Let go of the tensor's own memory."""
+        if self._shared is not None:
+            self._shared = None
+            self._changed()
+
+    def leave(self) -> None:
+        """The tensor is about to lose its values."""
+        array = self.owned()
+        self.is_away, self._stamp, self._stale = True, None, None
+        self._set(array, ahead=True)
+
+    @property
+    def held(self) -> Any:
+        """The array of a tensor that is away, even if it has been deleted."""
+        return self._array
+
+    def replace(self, array: jax.Array) -> None:
+        """`advance` for a tensor that is away, after writes that torch has counted already."""
+        self._set(array, ahead=True)
+
+    def arrive(self, array: Any) -> None:
+        """The tensor has its values again: this array's, or else none that are worth keeping."""
+        self.is_away = False
+        self.settle(array)
 
     @contextlib.contextmanager
     def _own_write(self) -> Iterator[None]:
@@ -261,6 +300,7 @@ class Slot:
 
     def write_back(self) -> None:
         """Bring the tensor up to date."""
+        at_hand(self.tensor)
         if self.ahead:
             self.refresh()
         if self.ahead:

@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 import jax
@@ -15,7 +15,7 @@ from torch_bridge.ir.dtypes import exact_dtype
 from torch_bridge.signature.subclasses import taken_apart, with_parts
 from torch_bridge.signature.surroundings import memory_of
 from torch_bridge.state import exposure
-from torch_bridge.state.convert import CPU, copy_to_torch, to_torch
+from torch_bridge.state.convert import CPU, copy_into, copy_to_torch
 from torch_bridge.state.placement import Placement
 from torch_bridge.state.slot import Slot
 
@@ -24,15 +24,11 @@ log = logging.getLogger("torch_bridge")
 
 
 def gathered(slot: Slot) -> torch.Tensor:
-    """A copy on the host, shard by shard: an array that NumPy has read whole keeps that copy."""
+    """A copy on the host."""
     array = slot.owned()
     if not array.is_fully_addressable:
         return copy_to_torch(array)
-    whole = torch.empty(array.shape, dtype=slot.tensor.dtype, device=CPU)
-    for shard in array.addressable_shards:
-        if shard.replica_id == 0:
-            whole[shard.index] = to_torch(shard.data)
-    return whole
+    return copy_into(torch.empty(array.shape, dtype=slot.tensor.dtype, device=CPU), array)
 
 
 class Store:
@@ -41,6 +37,10 @@ class Store:
     def __init__(self, model: torch.nn.Module, placement: Placement, dedup: bool) -> None:
         self.model, self.placement, self.dedup = model, placement, dedup
         self.bound: dict[Any, Any] = {}
+        # For resident tensors: runs the operators that wait, and makes the tensors plain again.
+        self.catch_up: Callable[[], None] = lambda: None
+        self.release: Callable[[], None] = lambda: None
+        self.on_advance: Callable[[Slot], None] | None = None  # Told when a tensor falls behind.
         # The module's tensors are held by id: `swap_tensors` refuses one with a weak reference.
         self._held: dict[int, tuple[torch.Tensor, Slot]] = {}
         self._loose = WeakIdKeyDictionary()
@@ -53,6 +53,7 @@ class Store:
         slot = self._loose.get(tensor)
         if slot is None:
             slot = self._loose[tensor] = Slot(tensor, self.placement, self.bound.clear)
+            slot.on_advance = self.on_advance
             slot.hold(tensor, strongly=False)
         return slot
 
@@ -139,7 +140,8 @@ class Store:
         return any(seen.get(name) is not x for arrays, seen in dicts for name, x in arrays.items())
 
     def take_edits(self) -> None:
-        """Adopt the entries that were replaced in the dicts last handed out."""
+        """Adopt what was done to resident tensors, and to the dicts last handed out."""
+        self.catch_up()
         for kind in list(self._handed_out):
             arrays, seen = self._handed_out[kind]
             edits = {name: array for name, array in arrays.items() if seen.get(name) is not array}
@@ -184,7 +186,8 @@ class Store:
 
     def ahead(self) -> list[Slot]:
         """The slots whose tensors are out of date, in an order that all processes agree on."""
-        slots = {slot for _, slot in self._entries() if slot.ahead and slot.owner() is not None}
+        slots = {slot for _, slot in self._entries() if slot.ahead and not slot.is_away}
+        slots = {slot for slot in slots if slot.owner() is not None}
         return sorted(slots, key=lambda slot: (slot.name or "", slot.serial))
 
     def update_entries(self, entries: dict[str, Any]) -> None:

@@ -129,6 +129,21 @@ def is_private(tensor: torch.Tensor, own_views: int) -> bool:
     return storage.resizable() and users <= 2 and torch_private.tensor_users(tensor)() == 1
 
 
+def is_alone(tensor: torch.Tensor) -> bool:
+    """Whether a tensor could take other memory, and nobody would be left with the old."""
+    adopt_mapped_file(tensor)
+    storage = tensor.untyped_storage()
+    if torch_private.storage_users(torch_private.storage_id(storage)) > 2:  # With `storage` itself.
+        return False
+    if tensor.stride() != torch.empty_like(tensor, device="meta").stride():
+        return False
+    if storage.resizable():
+        return not storage.is_shared()
+    # `numpy()` has been called, or the memory is not torch's own.
+    start = torch_private.data_address(tensor)
+    return _is_privately_mapped_file(start) or _mark(tensor, _Record())
+
+
 @functools.cache
 def _factors(device: torch.device) -> torch.Tensor:
     odd = np.random.default_rng(0).integers(2**63, size=_CHUNK) | 1

@@ -17,7 +17,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers as hf
-from helpers import Lambda, agree, grads, pair, same, same_state
+from helpers import Lambda, agree, grads, pair, products_in_torch, same, same_state
 from quantised import steps_of
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -26,13 +26,6 @@ from torch_bridge import BridgeError, BridgeWarning, JittableModule
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*has a break:torch_bridge.BridgeWarning")
 slow = pytest.mark.slow
-
-
-def products_in_torch(call):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        call()
-    heavy = {"aten::mm", "aten::addmm", "aten::bmm", "aten::convolution"}
-    return sum(event.name in heavy for event in profile.events())
 
 
 def peek(x):

@@ -46,7 +46,7 @@ def make_call(
     """What the method returns. With `padding`, nothing else is padded."""
     store = core.store
     if is_capturing():  # This module is part of a larger one that is wrapped too.
-        if store.ahead():
+        if not core.lock.is_held and store.ahead():
             raise Untraceable("an inner wrapped module has newer weights; call its write_back()")
         return resolve(core.model, method)(*args, **kwargs)
     if turns.is_forked:

@@ -18,7 +18,9 @@ class CallVariant(Variant):
     def __init__(self, call: Call) -> None:
         super().__init__(stateless.confined(call, trace(call, recovers=True)))
         self._forward = Forward(call, self.trace)
-        self._gradients = autograd.Gradients(self._forward) if self.trace.backward else None
+        self._gradients = (
+            autograd.Gradients(call.core, self._forward) if self.trace.backward else None
+        )
         self._plain: Program | None = None
 
     def plain(self, call: Call) -> Program:

@@ -6,6 +6,7 @@ own code, and reads and sets the module's attributes, while the module itself is
 
 import dataclasses
 import functools
+import operator
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +15,7 @@ import jax
 import torch
 from torch import nn
 
+from torch_bridge.capture.trace import is_capturing
 from torch_bridge.drivers.calling.calls import Padding, make_call, prepare
 from torch_bridge.drivers.calling.variant import CallVariant
 from torch_bridge.errors import BridgeError, BridgeWarning
@@ -74,6 +76,20 @@ class Run:
         return twin
 
 
+def with_compiled_calls(core: Core, method: Any) -> Callable[..., Any]:
+    """A method of the model, in which `self(...)` and `self.forward(...)` are compiled."""
+
+    @functools.wraps(method)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if is_capturing() or core.lock.is_held:
+            return method(*args, **kwargs)
+        twin = Run(core, {}).stand_in("")
+        result = method.__func__(twin, *args, **kwargs)
+        return core.model if result is twin else result
+
+    return call
+
+
 def _submodule(model: nn.Module, path: str, method: str, /, *args: Any, **kwargs: Any) -> Any:
     return getattr(model.get_submodule(path), method)(*args, **kwargs)
 
@@ -81,6 +97,7 @@ def _submodule(model: nn.Module, path: str, method: str, /, *args: Any, **kwargs
 @functools.cache
 def _subclass(behaviour: type, kind: type) -> type:
     members = {"__slots__": ("_run", "_path"), "__module__": kind.__module__}
+    members["__class__"] = property(lambda _: kind)  # type: ignore[assignment]
     return type(kind)(kind.__name__, (behaviour, kind), members)  # type: ignore[misc]
 
 
@@ -90,8 +107,17 @@ class StandIn:
     _run: Run
     _path: str
 
+    def __init_subclass__(cls) -> None:
+        """That of the module's class may keep a registry."""
+
+    def __del__(self) -> None:
+        """The module lives on."""
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._run.call_module(self._path, args, kwargs)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return operator.getitem, ((self._run.core.model.get_submodule(self._path),), 0)
 
     def __getattr__(self, name: str) -> Any:
         path = f"{self._path}.{name}".removeprefix(".")

@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from torch_bridge.compat import torch_private
 from torch_bridge.errors import BridgeError
 from torch_bridge.ir.sizes import bucket
 from torch_bridge.signature.arguments import Arguments
+from torch_bridge.signature.objects import member_at
 from torch_bridge.signature.template import TENSOR
 from torch_bridge.stages.varying.symbols import Place, Varying
 from torch_bridge.state.placement import Placement
@@ -43,15 +45,19 @@ def _positional(function: Any) -> list[str]:
 def named_tensors(model: torch.nn.Module, method: Any, arguments: Arguments) -> dict[int, Name]:
     """By number. In a dict, a tensor has its key. A loss function's first has forward's too."""
     is_method = isinstance(method, str)
-    own = _positional(getattr(model, method)) if is_method else _positional(method)[1:]
+    if is_method:
+        own = _positional(member_at(model, method.replace(torch_private.CALL, "forward")))
+    else:
+        own = _positional(method)[1:]
     others = [] if is_method else _positional(model.forward)
+    is_own = is_method and "." not in method
     names: dict[int, Name] = {}
     for at, path, leaf in arguments.leaves():
         if type(leaf) is tuple and leaf[0] == TENSOR:
             name = at if isinstance(at, str) else own[at] if at < len(own) else f"argument {at}"
             keys = re.findall(r"(\w+)(?:'\])?$", path) if path else [name]
             keys += others[:1] if leaf[1] == 0 else []
-            known = names.get(leaf[1], Name(name + path, (), is_method and not path))
+            known = names.get(leaf[1], Name(name + path, (), is_own and not path))
             names[leaf[1]] = known._replace(keys=(*known.keys, *keys))
     return names
 

@@ -8,15 +8,16 @@ from typing import Any, NoReturn
 
 import torch
 
-from torch_bridge.capture.containment import saved_tensor_hooks_lifted
+from torch_bridge.capture.containment import saved_tensor_hooks_lifted, without_function_modes
 from torch_bridge.compat import torch_private
-from torch_bridge.drivers.calling.breaks import pending, segments
+from torch_bridge.drivers.calling import segments
+from torch_bridge.drivers.calling.breaks import pending
 from torch_bridge.drivers.calling.breaks.frames import Frames
 from torch_bridge.drivers.calling.breaks.journal import Journal
-from torch_bridge.drivers.calling.breaks.outline import Outline
 from torch_bridge.drivers.calling.breaks.pending import Pending, Promise, Views, promise_of, root_of
 from torch_bridge.drivers.calling.breaks.queue import Queue
-from torch_bridge.drivers.calling.breaks.steps import Operands, Step, members
+from torch_bridge.drivers.calling.outline import Outline
+from torch_bridge.drivers.calling.steps import Operands, Step, members
 from torch_bridge.errors import BridgeError
 from torch_bridge.signature.subclasses import with_parts
 from torch_bridge.signature.surroundings import storage_of
@@ -25,17 +26,6 @@ from torch_bridge.xla import signals
 from torch_bridge.xla.mode import program_mode
 
 Run = Callable[..., Any]  # Makes a call of a core that is locked already.
-
-
-@contextlib.contextmanager
-def without_function_modes() -> Iterator[None]:
-    """Unlike switching them off, this lets a capture inside use its own."""
-    modes = [torch_private.pop_function_mode() for _ in range(torch_private.function_depth())]
-    try:
-        yield
-    finally:
-        for mode in reversed(modes):
-            torch_private.push_function_mode(mode)
 
 
 def _apart(outputs: Sequence[torch.Tensor], values: Any, taken: set[int]) -> list[torch.Tensor]:

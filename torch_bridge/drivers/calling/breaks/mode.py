@@ -15,9 +15,9 @@ from torch_bridge.compat import torch_private
 from torch_bridge.drivers.calling.breaks.flow import Flow, Run
 from torch_bridge.drivers.calling.breaks.frames import Frames, Kind
 from torch_bridge.drivers.calling.breaks.journal import Journal
-from torch_bridge.drivers.calling.breaks.outline import Outline, form_of, outline_of
 from torch_bridge.drivers.calling.breaks.pending import IN_CPP, Pending, promise_of, root_of
-from torch_bridge.drivers.calling.breaks.steps import Operands, Step, writes_by_name
+from torch_bridge.drivers.calling.outline import Outline, form_of, outline_of
+from torch_bridge.drivers.calling.steps import Operands, Step, writes_by_name
 from torch_bridge.errors import BridgeError, Untraceable
 from torch_bridge.ir.schemas import map_tensors, tensors_in
 from torch_bridge.ops.registry import revision

@@ -10,8 +10,8 @@ import torch
 from torch_bridge.capture.inputs import Form
 from torch_bridge.compat import torch_private
 from torch_bridge.drivers.calling import taps
-from torch_bridge.drivers.calling.breaks.outline import Outline
-from torch_bridge.drivers.calling.breaks.steps import Operands, Step
+from torch_bridge.drivers.calling.outline import Outline
+from torch_bridge.drivers.calling.steps import Operands, Step
 from torch_bridge.ir.schemas import map_tensors, tensors_in
 
 IN_CPP = (

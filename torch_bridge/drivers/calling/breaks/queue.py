@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from torch_bridge.capture.origin import INTERNAL
-from torch_bridge.drivers.calling.breaks.outline import Outline
 from torch_bridge.drivers.calling.breaks.pending import Pending, Views, promise_of, root_of
-from torch_bridge.drivers.calling.breaks.segments import Entry, Plan
-from torch_bridge.drivers.calling.breaks.steps import Operands, Step
+from torch_bridge.drivers.calling.outline import Outline
+from torch_bridge.drivers.calling.segments import Entry, Plan
+from torch_bridge.drivers.calling.steps import Operands, Step
 from torch_bridge.signature.subclasses import taken_apart
 from torch_bridge.signature.surroundings import storage_of
 

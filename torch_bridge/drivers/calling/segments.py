@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torch_bridge.drivers.calling.breaks.steps import Step, members
+from torch_bridge.drivers.calling.steps import Step, members
 from torch_bridge.errors import Untraceable
 from torch_bridge.stages import Core
 from torch_bridge.stages.scan import Scanner

@@ -13,8 +13,8 @@ from torch_bridge.capture.interceptor import Interceptor
 from torch_bridge.capture.recorder import Recorder, alias_of
 from torch_bridge.capture.values import Evaluator
 from torch_bridge.compat import torch_private
-from torch_bridge.drivers.calling.breaks.steps import Step, members, writes_by_name
-from torch_bridge.ir.graph import is_random
+from torch_bridge.drivers.calling.steps import Step, members, writes_by_name
+from torch_bridge.ir.graph import has_condition, is_random
 
 _PRODUCTS = ("mm", "conv", "attention", "lstm", "gru", "rnn")  # Parts of operators' names.
 
@@ -36,6 +36,7 @@ class Outline(NamedTuple):
     is_view: bool
     is_random: bool
     has_product: bool
+    can_fail: bool  # Whether it checks values, or has an operator that runs on the host.
 
 
 class _Recorder(Recorder):
@@ -56,7 +57,7 @@ def outline_of(step: Step, operands: Sequence[Any], numbers: Sequence[Any]) -> O
     An operand is given by its `Form`, and a tensor subclass as itself.
     """
     is_foreign = type(step.function) is types.FunctionType and not (
-        step.function.__module__.startswith("torch.")
+        step.function.__module__.startswith(("torch.", "torch_bridge.drivers."))
     )
     if is_foreign or getattr(step.function, "__name__", "") == "__set__":
         return None
@@ -99,6 +100,7 @@ def _read(step: Step, result: Any, inputs: Inputs, recorder: Recorder) -> Outlin
     return Outline(
         type(result) if isinstance(result, (tuple, list)) else None, parts, written, is_view,
         is_random(recorder.graph), any(x in str(node.target) for node in nodes for x in _PRODUCTS),
+        any(has_condition(node) or node.meta.get("host") for node in nodes),
     )  # fmt: skip
 
 
