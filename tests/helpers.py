@@ -110,6 +110,10 @@ def products_in_torch(call):
     """The profiler sees a capture's too, so make the call once before."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         call()
+    return products_in(profile)
+
+
+def products_in(profile):
     heavy = {"aten::mm", "aten::addmm", "aten::bmm", "aten::convolution"}
     return sum(event.name in heavy for event in profile.events())
 

@@ -9,7 +9,7 @@ import tokenizers
 import torch
 import torch.nn.functional as F
 import transformers
-from helpers import products_in_torch, same
+from helpers import products_in, products_in_torch, same
 from language_models import VOCABULARY, bert, causal
 from other_targets import crossings, with_its_own_memory
 from torch import nn
@@ -20,14 +20,14 @@ pytestmark = pytest.mark.slow
 WORDS = ["<pad>", "<s>", "</s>", *(f"w{n}" for n in range(3, VOCABULARY))]
 TEXTS = [" ".join(WORDS[3 + (row * 5 + n * 3) % 20] for n in range(8)) for row in range(8)]
 ROWS = [
-    dict(input_ids=row, labels=row)
+    {"input_ids": row, "labels": row}
     for row in torch.randint(3, VOCABULARY, (8, 8), generator=torch.Generator().manual_seed(0))
 ]
-QUIET = dict(
-    report_to="none", use_cpu=True, disable_tqdm=True, per_device_train_batch_size=2, max_steps=6,
-    learning_rate=0.01, logging_steps=1, save_steps=3, warmup_steps=2, weight_decay=0.01,
-)  # fmt: skip
-CLOSE = dict(rtol=1e-3, atol=1e-4)
+QUIET = {
+    "report_to": "none", "use_cpu": True, "disable_tqdm": True, "per_device_train_batch_size": 2, "max_steps": 6,
+    "learning_rate": 0.01, "logging_steps": 1, "save_steps": 3, "warmup_steps": 2, "weight_decay": 0.01,
+}  # fmt: skip
+CLOSE = {"rtol": 1e-3, "atol": 1e-4}
 
 
 @pytest.fixture(params=["shared", "apart"])
@@ -43,7 +43,7 @@ def eager(model):
 def tokenizer():
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel(dict(zip(WORDS, range(99))), "<pad>"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    special = dict(pad_token="<pad>", bos_token="<s>", eos_token="</s>")
+    special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
     return transformers.PreTrainedTokenizerFast(tokenizer_object=words, **special)
 
 
@@ -99,8 +99,7 @@ def outcome(trainer, folder):
     trainer.save_model()
     names = ("loss", "grad_norm", "eval_loss", "entropy", "mean_token_accuracy")
     logs = [float(entry[n]) for entry in trainer.state.log_history for n in names if n in entry]
-    heavy = {"aten::mm", "aten::addmm", "aten::bmm"}
-    products = sum(event.name in heavy for event in watch.found.events())
+    products = products_in(watch.found)
     return (torch.tensor(logs), saved(folder)), products + products_in_torch(trainer.evaluate)
 
 
@@ -121,7 +120,7 @@ def trainer_for(model, folder, **options):
     ("build", "options"),
     [
         (llama, {}),
-        (with_lora, dict(label_smoothing_factor=0.1, gradient_accumulation_steps=2)),
+        (with_lora, {"label_smoothing_factor": 0.1, "gradient_accumulation_steps": 2}),
     ],
 )
 def test_trainer(memory, tmp_path, build, options):
@@ -134,7 +133,7 @@ def test_trainer(memory, tmp_path, build, options):
 @pytest.mark.parametrize("prepare", [tb.jit, tb.JittableModule])
 def test_trainer_with_autocast_and_checkpointing(tmp_path, prepare):
     def run(prepare, folder):
-        options = dict(bf16=True, gradient_checkpointing=True, optim="sgd")
+        options = {"bf16": True, "gradient_checkpointing": True, "optim": "sgd"}
         trainer = trainer_for(prepare(llama()), folder, label_smoothing_factor=0.1, **options)
         return outcome(trainer, folder)
 
@@ -154,7 +153,11 @@ def test_trainer_resumes(tmp_path):
     ("prepare", "build", "options"),
     [
         (tb.jit, llama, {}),
-        (tb.jit, with_lora, dict(bf16=True, gradient_accumulation_steps=2, optim="adamw_torch")),
+        (
+            tb.jit,
+            with_lora,
+            {"bf16": True, "gradient_accumulation_steps": 2, "optim": "adamw_torch"},
+        ),
         (tb.JittableModule, llama, {}),
     ],
 )
@@ -191,6 +194,8 @@ def test_trl(memory, tmp_path, adapter):
 def test_lightning(memory, tmp_path):
     import lightning
 
+    profiles = []
+
     class Coder(lightning.LightningModule):
         def __init__(self):
             super().__init__()
@@ -208,6 +213,14 @@ def test_lightning(memory, tmp_path):
         def validation_step(self, x, index):
             self.log("held out", F.mse_loss(self.decoder(self.forward(x)), x))
 
+        def on_train_epoch_start(self):
+            if self.current_epoch == 2:
+                profiles.append(torch.profiler.profile())
+                profiles[-1].start()
+
+        def on_train_end(self):
+            profiles[-1].stop()
+
         def configure_optimizers(self):
             optimizer = torch.optim.Adam(self.parameters(), 0.01)
             return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1)]
@@ -216,18 +229,14 @@ def test_lightning(memory, tmp_path):
         torch.manual_seed(0)
         model, data = prepare(Coder()), torch.utils.data.DataLoader(torch.randn(96, 8), 8)
 
-        def fit():
-            trainer = lightning.Trainer(
-                max_epochs=2, accelerator="cpu", logger=False, enable_progress_bar=False,
-                gradient_clip_val=0.1, default_root_dir=folder, enable_model_summary=False,
-            )  # fmt: skip
-            trainer.fit(model, data, data)
-            return trainer
-
-        trainer = fit()
+        trainer = lightning.Trainer(
+            max_epochs=3, accelerator="cpu", logger=False, enable_progress_bar=False,
+            gradient_clip_val=0.1, default_root_dir=folder, enable_model_summary=False,
+        )  # fmt: skip
+        trainer.fit(model, data, data)
         file = torch.load(trainer.checkpoint_callback.best_model_path, weights_only=True)
         weights, state = dict(file["state_dict"]), file["optimizer_states"][0]["state"]
-        return (trainer.callback_metrics, weights, state), products_in_torch(fit)
+        return (trainer.callback_metrics, weights, state), products_in(profiles[-1])
 
     as_eager(run, tb.jit, tmp_path)
 
@@ -256,8 +265,8 @@ def test_diffusers(tmp_path, prepare):
 
     def run(prepare, folder):
         torch.manual_seed(0)
-        sizes = dict(block_out_channels=(8,), norm_num_groups=4, layers_per_block=1)
-        blocks = dict(down_block_types=("DownBlock2D",), up_block_types=("UpBlock2D",))
+        sizes = {"block_out_channels": (8,), "norm_num_groups": 4, "layers_per_block": 1}
+        blocks = {"down_block_types": ("DownBlock2D",), "up_block_types": ("UpBlock2D",)}
         network = diffusers.UNet2DModel(sample_size=8, **sizes, **blocks)
         pipeline = diffusers.LDMPipeline(
             diffusers.VQModel(**sizes), network, diffusers.DDIMScheduler()
@@ -270,8 +279,8 @@ def test_diffusers(tmp_path, prepare):
             seed = torch.Generator().manual_seed(0)
             return pipeline(generator=seed, num_inference_steps=3, output_type="np").images
 
-        image = torch.from_numpy(draw())
         pipeline.save_pretrained(folder)
+        image = torch.from_numpy(draw())
         index = (folder / "model_index.json").read_text()
         return (image, index, saved(folder)), products_in_torch(draw)
 

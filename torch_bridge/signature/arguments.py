@@ -39,11 +39,14 @@ class Arguments:
 
     __slots__ = (
         "args", "code", "from_jax", "key", "keywords", "kwargs", "objects", "positional", "specs",
-        "tensors", "traced",
+        "tensors", "traced", "withheld",
     )  # fmt: skip
 
-    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], withholds: bool = False
+    ) -> None:
         flat = Flattener()
+        self.withheld = flat.withheld = [] if withholds else None
         self.args, self.kwargs = args, kwargs
         self.positional = tuple([flat.describe(value) for value in args])
         self.keywords = tuple([(name, flat.describe(value)) for name, value in kwargs.items()])
@@ -65,6 +68,10 @@ class Arguments:
         self.specs = tuple(specs)
         self.from_jax = bool(specs) and not from_torch
         self.key = self.positional, self.keywords, self.specs
+
+    def in_full(self) -> "Arguments":
+        """The same with nothing withheld, as `rebuild` needs them outside a capture."""
+        return Arguments(self.args, self.kwargs) if self.withheld else self
 
     def with_numbers(self, replace: Callable[[Any], str | None]) -> Self:
         """A copy with a symbol for each int and float that `replace` names. It has the old key."""

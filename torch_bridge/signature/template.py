@@ -13,7 +13,7 @@ import torch
 from torch_bridge.errors import BridgeError, Untraceable
 from torch_bridge.ir.expressions import Expression, evaluate
 from torch_bridge.ir.graph import SYMBOLIC
-from torch_bridge.signature import objects
+from torch_bridge.signature import objects, withheld
 from torch_bridge.signature.objects import Identity, Value
 from torch_bridge.signature.subclasses import Shell, code_of, has_parts, is_traced, parts_of
 
@@ -21,6 +21,7 @@ from torch_bridge.signature.subclasses import Shell, code_of, has_parts, is_trac
 TENSOR, TUPLE, OBJECT, SEEN, KNOWN, CODE, ARRAY, NUMBER, SUBCLASS = (
     "tensor", "tuple", "object", "seen", "known", "code", "array", "number", "subclass",
 )  # fmt: skip
+WITHHELD = "withheld"
 Template = Any
 
 _CODE = (torch.nn.Module, types.FunctionType, types.MethodType, functools.partial)
@@ -36,6 +37,7 @@ class Flattener:
 
     __slots__ = (
         "_arrays", "_formula", "_known", "_met", "_seen", "code", "objects", "opaque", "tensors",
+        "withheld",
     )  # fmt: skip
 
     def __init__(
@@ -47,6 +49,8 @@ class Flattener:
         self.objects: list[Any] = []
         self.code: list[Any] = []  # Functions and modules, whose state is not ours to copy.
         self.opaque: list[Any] = []  # Objects that are described by their identity alone.
+        # Given a list, it leaves out the attributes that `withheld.py` is about, and notes them.
+        self.withheld: list[withheld.Attribute] | None = None
         self._known = known
         self._arrays = arrays
         self._seen: dict[int, Template] = {}
@@ -126,14 +130,29 @@ class Flattener:
         if isinstance(entries, dict):
             entries = [part for pair in entries.items() for part in pair]
         described = tuple([self.describe(entry) for entry in entries or ()])
-        named = objects.attributes(value).items()
-        attributes = tuple([(name, self.describe(member)) for name, member in named])
+        attributes = self._attributes(value, before)
         extra: Any = None
         if isinstance(value, collections.defaultdict):
             extra = value.default_factory
         elif isinstance(value, collections.deque):
             extra = value.maxlen
         return OBJECT, type(value), described, attributes, extra, self._met > before
+
+    def _attributes(self, value: Any, before: int) -> tuple[tuple[str, Template], ...]:
+        named, last = objects.attributes(value), {}
+        if self.withheld is not None:
+            for name in [name for name, member in named.items() if type(member) is list]:
+                if withheld.can_withhold((type(value), name), named[name], self._arrays):
+                    last[name] = named.pop(name)
+        found = [(name, self.describe(member)) for name, member in named.items()]
+        for name, member in last.items():
+            # A capture gets an object without tensors as it is, and so with no tripwire.
+            if self.withheld is not None and self._met > before:
+                self.withheld.append((type(value), name))
+                found.append((name, (WITHHELD, self.withheld[-1])))
+            else:
+                found.append((name, self.describe(member)))
+        return tuple(found)
 
 
 class Builder:
@@ -180,6 +199,8 @@ class Builder:
             return None if self._point is None else evaluate(expression, self._point)
         if tag == ARRAY:
             return detail.value.copy()
+        if tag == WITHHELD:
+            return withheld.tripwire(detail)
         return self.objects[detail] if tag == SEEN else self._code[detail]
 
     def _subclass(self, shell: Shell, attributes: Any) -> torch.Tensor:

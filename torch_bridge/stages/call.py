@@ -18,6 +18,7 @@ from torch_bridge.ir.graph import Spec, spec_of
 from torch_bridge.ir.sizes import Point, Sizes
 from torch_bridge.signature.arguments import Arguments
 from torch_bridge.signature.objects import member_at
+from torch_bridge.signature.withheld import require_unread
 from torch_bridge.stages.core import Core
 from torch_bridge.stages.key import Key, modes
 from torch_bridge.stages.varying.symbols import Varying
@@ -98,6 +99,8 @@ class Call:
                 if has_other_threads():
                     scanner.confirm(self.scan)
                 return found
+            finally:
+                require_unread(self.arguments.withheld or ())
 
     def tensor(self, number: int) -> Any:
         """An input by its number."""

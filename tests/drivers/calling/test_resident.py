@@ -89,17 +89,20 @@ def stays(run, parts=1):
 
 
 OPTIMIZERS = {
-    "AdamW fused": (AdamW, dict(fused=True)),
+    "AdamW fused": (AdamW, {"fused": True}),
     "AdamW": (AdamW, {}),
-    "AdamW foreach": (AdamW, dict(foreach=True, amsgrad=True)),
-    "Adam": (Adam, dict(weight_decay=0.1, amsgrad=True, maximize=True)),
-    "Adam fused": (Adam, dict(weight_decay=0.1, amsgrad=True, maximize=True, fused=True)),
+    "AdamW foreach": (AdamW, {"foreach": True, "amsgrad": True}),
+    "Adam": (Adam, {"weight_decay": 0.1, "amsgrad": True, "maximize": True}),
+    "Adam fused": (Adam, {"weight_decay": 0.1, "amsgrad": True, "maximize": True, "fused": True}),
     "SGD": (SGD, {}),
-    "SGD momentum": (SGD, dict(momentum=0.9, nesterov=True, weight_decay=0.1)),
-    "SGD foreach": (SGD, dict(momentum=0.9, dampening=0.5, foreach=True)),
-    "SGD fused": (SGD, dict(momentum=0.9, nesterov=True, weight_decay=0.1, fused=True)),
-    "SGD fused, damped": (SGD, dict(momentum=0.9, dampening=0.5, maximize=True, fused=True)),
-    "RMSprop": (torch.optim.RMSprop, dict(momentum=0.5, centered=True)),
+    "SGD momentum": (SGD, {"momentum": 0.9, "nesterov": True, "weight_decay": 0.1}),
+    "SGD foreach": (SGD, {"momentum": 0.9, "dampening": 0.5, "foreach": True}),
+    "SGD fused": (SGD, {"momentum": 0.9, "nesterov": True, "weight_decay": 0.1, "fused": True}),
+    "SGD fused, damped": (
+        SGD,
+        {"momentum": 0.9, "dampening": 0.5, "maximize": True, "fused": True},
+    ),
+    "RMSprop": (torch.optim.RMSprop, {"momentum": 0.5, "centered": True}),
     "Adamax": (torch.optim.Adamax, {}),
 }
 
@@ -181,9 +184,10 @@ def test_autocast_and_a_scaler(fused):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
 @pytest.mark.parametrize("fused", [False, True])
 def test_other_dtypes(dtype, fused):
-    options = dict(
-        build=lambda: network().to(dtype), optimizer=functools.partial(AdamW, fused=fused)
-    )
+    options = {
+        "build": lambda: network().to(dtype),
+        "optimizer": functools.partial(AdamW, fused=fused),
+    }
     got, want = Run(tb.jit, **options), Run(**options)
     got.steps(3), want.steps(3)
     stats = tb.wrapper_of(got.model).stats

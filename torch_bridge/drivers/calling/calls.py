@@ -16,6 +16,7 @@ from torch_bridge.drivers.functional import pure, state
 from torch_bridge.drivers.functional.calls import call_under_transformation
 from torch_bridge.errors import Unbreakable, Untraceable
 from torch_bridge.signature.arguments import Arguments
+from torch_bridge.signature.withheld import WasRead
 from torch_bridge.stages import Call, Core, Method, resolve
 from torch_bridge.stages.key import is_intercepted
 from torch_bridge.state.store import BUFFERS, PARAMS
@@ -69,18 +70,21 @@ def _make_locked(
 ) -> Any:  # fmt: skip
     arguments = None
     try:
-        arguments = Arguments(args, kwargs)
+        arguments = Arguments(args, kwargs, withholds=True)
         if arguments.traced:
             return call_under_transformation(core, method, args, kwargs)
         if refusal is None:
             with program_mode():
                 call = _call_of(core, method, arguments, padding)
                 return CallVariant.serve(call, functools.partial(_run, call))
+    except WasRead:
+        return _make_locked(core, method, args, kwargs, padding)
     except (Untraceable, ModelError) as error:
         if arguments is not None and arguments.traced:
             raise
         refusal = refusal or error
     try:
+        arguments = arguments and arguments.in_full()
         return fall_back(core, method, arguments, args, kwargs, refusal, _make_locked)
     finally:
         del refusal  # Its traceback has this frame, and would keep the call's tensors alive.

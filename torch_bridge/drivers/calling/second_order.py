@@ -69,7 +69,7 @@ def gradients(
     cotangents = {numbers[position]: tensor for position, tensor in given.items()}
     # The results count back from the end of the inputs.
     places = [n if type(n) is int else ~numbers[n[1]] for n in wanted]
-    arguments = call.arguments.rebuild(call.arguments.tensors)[:2]
+    arguments = call.arguments.in_full().rebuild(call.arguments.tensors)[:2]
     pullback = _functions.setdefault(call.scan, _pullback(call.scan.tensors))
     found = again(call.core, pullback, (call.method, arguments, cotangents, places), {})
     return dict(zip(wanted, found))
