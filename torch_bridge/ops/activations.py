@@ -1,5 +1,6 @@
 """Activations and softmax, with the backward operators that autograd names for them."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -12,9 +13,11 @@ from torch_bridge.ir.dtypes import accumulator
 from torch_bridge.ops.arrays import cast, maximum, minimum, select, widen
 from torch_bridge.ops.axes import axes, is_empty, unreduce
 from torch_bridge.ops.registry import Context, rule
+from torch_bridge.targets import Kernel
 
 _GELU_SCALE = math.sqrt(2 / math.pi)
 _GELU_CUBIC = 0.044715
+_LONG_AXIS, _FOLDS = 2**13, 8
 
 
 def _scale(x: Array, factor: float) -> Array:
@@ -115,6 +118,15 @@ def _total(x: Array, dim: int) -> Array:
     return unreduce(lax.reduce_sum(x, axes(x, dim)), axes(x, dim), x.shape)
 
 
+def _folded(ctx: Context, x: Array, dim: int, join: Any = lax.add) -> Array:
+    """A long axis cut into parts that are joined. XLA stores a reduction's input, and is slow."""
+    if not (x.ndim and ctx.has(Kernel.FOLDED_SUMS) and x.shape[dim] >= _LONG_AXIS):
+        return x
+    length = x.shape[dim] // _FOLDS
+    *parts, rest = jnp.split(x, [length * (n + 1) for n in range(_FOLDS)], dim)
+    return jnp.concatenate([functools.reduce(join, parts), rest], dim)
+
+
 def _peak(x: Array, dim: int) -> Array:
     peak = lax.stop_gradient(lax.reduce_max(x, axes(x, dim)))
     return unreduce(peak, axes(x, dim), x.shape)
@@ -145,7 +157,8 @@ def _log_softmax(ctx: Context, x: Array, dim: int, half_to_float: bool) -> Array
     if is_empty(x.shape):
         return x
     x, dims = widen(x), axes(x, dim)
-    shifted = lax.sub(x, _peak(x, dim))
+    peak = lax.stop_gradient(lax.reduce_max(_folded(ctx, x, dim, lax.max), dims))
+    shifted = lax.sub(x, unreduce(peak, dims, x.shape))
     return lax.sub(
         shifted, unreduce(lax.log(lax.reduce_sum(lax.exp(shifted), dims)), dims, x.shape)
     )
@@ -160,4 +173,4 @@ def _softmax_backward(ctx: Context, grad: Array, y: Array, dim: int, input_dtype
 @rule("_log_softmax_backward_data")
 def _log_softmax_backward(ctx: Context, grad: Array, y: Array, dim: int, input_dtype: Any) -> Array:
     grad, y = widen(grad), widen(y)
-    return grad - lax.exp(y) * _total(grad, dim)
+    return grad - lax.exp(y) * _folded(ctx, grad, dim).sum(axes(grad, dim), keepdims=True)

@@ -20,11 +20,13 @@ from torch_bridge.passes.dump import dumper
 from torch_bridge.passes.epilogues import fuse_epilogues
 from torch_bridge.passes.gates import finish_blocks, offload_block_inputs, split_block_inputs
 from torch_bridge.passes.hoist import hoist
+from torch_bridge.passes.live_rows import skip_dead_rows
 from torch_bridge.passes.partition import rewritten
 from torch_bridge.passes.precision import multiply_in_bfloat16, quantize_weights
 from torch_bridge.passes.products import prepare_products
 from torch_bridge.passes.rejoin import rejoin_pieces
 from torch_bridge.passes.remat import rematerialize
+from torch_bridge.passes.residuals import remake_cheap_values
 from torch_bridge.passes.rounding import keep_rounding
 from torch_bridge.passes.routing import route_on_each_device
 from torch_bridge.passes.scan import scan_layers
@@ -43,7 +45,7 @@ class Pass(NamedTuple):
     symbolic: bool = False  # Whether it takes symbolic sizes.
     targeted: bool = False  # Whether `run` takes the target as well.
     alone: bool = True  # Whether it runs on one device.
-    in_steps: bool = False  # Whether it is for a graph with gradients, and a driver has to add it.
+    in_steps: bool = False  # Whether a driver has to add it, as for a graph with gradients.
 
 
 PASSES = {
@@ -58,6 +60,7 @@ PASSES = {
     "int8": Pass(quantize_weights),
     "bfloat16": Pass(multiply_in_bfloat16, on_mesh=True, symbolic=True),
     "hoist": Pass(hoist),
+    "live_rows": Pass(skip_dead_rows, in_steps=True),
     "epilogues": Pass(fuse_epilogues),
     "rounding": Pass(keep_rounding, on_mesh=True, symbolic=True),
     "rejoin": Pass(rejoin_pieces, on_mesh=True, alone=False),
@@ -73,7 +76,8 @@ PASSES = {
     "block_order": Pass(finish_blocks, on_mesh=True, in_steps=True),
 }
 IN_STEPS = [name for name, one in PASSES.items() if one.in_steps and name != "offload"]
-IN_BACKWARD = ["remat", "block_order"]
+IN_FORWARD = ["live_rows"]  # Not in a pure function, whose graphs JAX may have to transpose.
+IN_BACKWARD = ["live_rows", "remat", "block_order"]
 # Each is called with a name and a graph: "captured" before the first pass, then each pass's.
 observers: list[Callable[[str, fx.Graph], None]] = []
 
@@ -92,6 +96,8 @@ def chosen(
     names = {name for name in names if not PASSES[name].in_steps} | {*added}
     if Kernel.PALLAS in target.kernels:  # Its kernels take products as they were captured.
         names = names - {"products"} | {"epilogues"}
+    if Kernel.LIVE_ROWS not in target.kernels:
+        names -= {"live_rows"}
     if not has_weights:
         names -= {"int8", "hoist"}
     if "int8" in names:
@@ -127,7 +133,7 @@ def optimize(
 
 
 def before_partition(backward: Backward, target: Target, options: Options) -> Backward:
-    """Both passes with their attention fused and their batch marked.
+    """Both passes with their attention fused, their batch marked, and cheap values made again.
 
     Once cut, they would hand the squares over, and the second would not know its inputs' axes.
     """
@@ -138,7 +144,12 @@ def before_partition(backward: Backward, target: Target, options: Options) -> Ba
         constrain_activations(backward.graph, (), target)
     if "widening" in names and widened_factors(backward.graph):
         backward = rewritten(backward, widen_late)
-    return backward
+    return rewritten(backward, _remade)
+
+
+def _remade(graph: fx.Graph) -> fx.Graph:
+    remake_cheap_values(graph, set())
+    return pruned(graph)
 
 
 def _throughout(one: Pass, graph: fx.Graph, weights: Container[Any], target: Target) -> fx.Graph:

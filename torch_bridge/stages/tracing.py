@@ -14,6 +14,7 @@ from torch_bridge.capture.values import concrete
 from torch_bridge.errors import BridgeError, Untraceable
 from torch_bridge.ir.sizes import Sizes
 from torch_bridge.ops.axes import resized
+from torch_bridge.passes.pipeline import IN_FORWARD, chosen
 from torch_bridge.signature.code import tests_exact_type
 from torch_bridge.stages.call import Call, Method, resolve
 from torch_bridge.stages.layout.inputs import note_layouts
@@ -161,13 +162,16 @@ def _padded(
     symbols = Symbols(True, call.misses > 0 and capture.has_values, generic)
     for name, value in varying.point.items():
         symbols.add(name, value, 1 if name in varying.tops else None)
+    target = call.core.compiler.target()
     try:
         found = edit(dataclasses.replace(capture, symbols=symbols))
         if found.backward is not None and found.backward.error is not None:
             raise found.backward.error
         if not symbols.are_valid():
             return _padded(capture, edit, generic=False)
-        found, exact = pad_trace(found, symbols, varying.tops, None if is_sure else call.misses)
+        skips_rows = "live_rows" in chosen(target, call.core.options, added=IN_FORWARD)
+        misses = None if is_sure else call.misses
+        found, exact = pad_trace(found, symbols, varying.tops, misses, skips_rows)
     except Exception as error:
         if not symbols.is_true:
             return _padded(capture, edit, generic=False)

@@ -21,6 +21,8 @@ CPU = dataclasses.replace(
         Kernel.BLOCKED_ATTENTION,
         Kernel.SINGLE_KEY,
         Kernel.FEW_ROWS,
+        Kernel.LIVE_ROWS,
+        Kernel.FOLDED_SUMS,
         Kernel.CONVOLUTION_BY_SLICES,
         Kernel.POOLING_BY_SLICES,
         Kernel.PACKED_SORT,

@@ -20,6 +20,8 @@ class Kernel(enum.Enum):
     BLOCKED_ATTENTION = "long attention in blocks, in plain XLA"
     SINGLE_KEY = "the scores for one key as a sum, since XLA compiles each such product anew"
     FEW_ROWS = "a linear layer on a few rows with its factors swapped"
+    LIVE_ROWS = "large products without their padding and their rows of zeros"
+    FOLDED_SUMS = "a reduction over a vocabulary, in a loss, by slices first"
     CONVOLUTION_BY_SLICES = "small and depthwise convolutions as products or sums of slices"
     POOLING_BY_SLICES = "small windows as slices, in the place of XLA's windowed reduction"
     PACKED_SORT = "floats and their positions sorted as one array of int64"

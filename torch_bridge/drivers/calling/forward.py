@@ -7,6 +7,7 @@ from torch import fx
 
 from torch_bridge.capture.trace import Trace
 from torch_bridge.ir.graph import inputs_of
+from torch_bridge.passes.pipeline import IN_FORWARD
 from torch_bridge.signature.arguments import Donated
 from torch_bridge.signature.template import TENSOR
 from torch_bridge.stages import Call, Donation, Program, execute
@@ -43,7 +44,7 @@ class Forward:
         # State that the user donates and the call does not change survives as an output.
         through = sorted(n for n in state.keys() - written if state[n] in asked)
         weights = state.keys() - written - set(through) if hoist else ()
-        computation = core.compiler.computation(graph, weights)
+        computation = core.compiler.computation(graph, weights, added=IN_FORWARD)
 
         def function(given: dict[Any, Any], key: Any, status: Status) -> list[Any]:
             return [*computation(given, key, status), *(given[number] for number in through)]

@@ -35,6 +35,8 @@ class Builder:
     `out` has the true shapes of its results. They lie as its operands do: see `axes_for`.
     """
 
+    skips_rows = False  # Whether a product is to show which of its rows are padding.
+
     def __init__(self, bounds: Bounds) -> None:
         self.bounds, self.room, self.decide = bounds, bounds.room, bounds.decide
         self.recorder = Recorder(Evaluator(None, None), lambda: self.recorder.here)

@@ -33,16 +33,18 @@ from torch_bridge.passes.padding.walk import Walk
 
 
 def pad_trace(
-    trace: Trace, symbols: Symbols, tops: Mapping[str, int], misses: int | None
-) -> tuple[Trace, dict[str, str]]:
+    trace: Trace, symbols: Symbols, tops: Mapping[str, int], misses: int | None,
+    skips_rows: bool = False,
+) -> tuple[Trace, dict[str, str]]:  # fmt: skip
     """The trace at fixed sizes, and why it is exact in each symbol that it is exact in.
 
-    `tops` and `misses` are as for `Bounds`.
+    `tops` and `misses` are as for `Bounds`, and `skips_rows` as for `Builder`.
     """
     exact = symbols.specialised()
     while True:
         padder = _Padder(trace, Bounds(symbols, tops, exact, misses), exact)
         builder = padder.builder
+        builder.skips_rows = skips_rows
         try:
             with really(), shape_errors_unlogged(), builder.recorder.fake_mode, builder.tracer:
                 return padder.run(tops), exact

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torch_bridge.ops.grouped import grouped_mm_transposed
 from torch_bridge.ops.recurrent import first_steps
+from torch_bridge.passes.live_rows import is_worth_it
 from torch_bridge.passes.padding.bounds import Unmaskable, is_symbolic, plain
 from torch_bridge.passes.padding.builder import Builder
 from torch_bridge.passes.padding.registry import WHOLE, Masked, masks
@@ -18,6 +19,9 @@ _map = torch.fx.node.map_aggregate
 
 
 def _factors(p: Builder, left: Padded, right: Padded) -> tuple[Tensor, Tensor]:
+    is_layer = p.skips_rows and left.ndim == right.ndim == 2 and not left.varies(1)
+    if is_layer and is_worth_it(left.tensor.shape[0], right.tensor.numel(), left.dtype):
+        return p.filled(left, 0, [0]), right.tensor  # The pass `live_rows` takes the mask from it.
     return p.filled(left, 0, [-1]), p.filled(right, 0, [max(right.ndim - 2, 0)])
 
 
