@@ -1,6 +1,6 @@
 """transformers' Trainer on GPT-2, with and without `jit`, on text of varying length.
 
-    python -m benchmarks.trainer [--steps N] [--batch N] [--buckets] [--json FILE]
+    python -m benchmarks.trainer [--steps N] [--batch N] [--longest N] [--json FILE]
 
 Both have their defaults: dropout, clipping, and fused AdamW. In two processes they take turns
 on the same batches, which are padded to their longest row. The first epoch is the warm-up.
@@ -18,7 +18,7 @@ import transformers as hf
 import torch_bridge as tb
 from benchmarks.timing import write_json
 
-SHORTEST, LONGEST = 16, 256
+SHORTEST = 16  # Tokens.
 
 
 class Turns(hf.TrainerCallback):
@@ -35,6 +35,10 @@ class Turns(hf.TrainerCallback):
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
         self.seconds.append(time.perf_counter() - self._start)
+        self._theirs.release()
+
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        self._mine.acquire()  # Freeing a model would slow the other's last step.
         self._theirs.release()
 
 
@@ -66,10 +70,10 @@ def run(compiles: bool, options: argparse.Namespace, mine: Any, theirs: Any) -> 
     """One trainer's figures."""
     torch.manual_seed(0)
     model = hf.GPT2LMHeadModel(hf.GPT2Config())
-    lengths = torch.randint(SHORTEST, LONGEST + 1, (options.steps * options.batch,))
+    lengths = torch.randint(SHORTEST, options.longest + 1, (options.steps * options.batch,))
     rows = [torch.randint(1000, 1200, (length,)) for length in lengths]
     if compiles:
-        tb.jit(model, buckets="auto" if options.buckets else None)
+        tb.jit(model)
     loss = train(model, rows, options.batch, turns := Turns(mine, theirs))
     found = {"loss": loss, "seconds": turns.seconds}
     if compiles:
@@ -83,8 +87,8 @@ def main() -> None:
     """Measure and report."""
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--steps", type=int, default=12, help="in each of the two epochs")
-    parser.add_argument("--batch", type=int, default=4)
-    parser.add_argument("--buckets", action="store_true", help='pass buckets="auto"')
+    parser.add_argument("--batch", type=int, default=8)
+    parser.add_argument("--longest", type=int, default=128, help="the tokens of a row, at most")
     parser.add_argument("--json")
     options = parser.parse_args()
     processes = multiprocessing.get_context("spawn")

@@ -24,8 +24,9 @@ ROWS = [
     for row in torch.randint(3, VOCABULARY, (8, 8), generator=torch.Generator().manual_seed(0))
 ]
 QUIET = {
-    "report_to": "none", "use_cpu": True, "disable_tqdm": True, "per_device_train_batch_size": 2, "max_steps": 6,
-    "learning_rate": 0.01, "logging_steps": 1, "save_steps": 3, "warmup_steps": 2, "weight_decay": 0.01,
+    "report_to": "none", "use_cpu": True, "disable_tqdm": True, "per_device_train_batch_size": 2,
+    "max_steps": 6, "learning_rate": 0.01, "logging_steps": 1, "save_steps": 3, "warmup_steps": 2,
+    "weight_decay": 0.01,
 }  # fmt: skip
 CLOSE = {"rtol": 1e-3, "atol": 1e-4}
 
@@ -194,7 +195,14 @@ def test_trl(memory, tmp_path, adapter):
 def test_lightning(memory, tmp_path):
     import lightning
 
-    profiles = []
+    class LastEpoch(lightning.Callback):
+        def on_train_epoch_start(self, trainer, _):
+            if trainer.current_epoch == 2:
+                self.profile = torch.profiler.profile()
+                self.profile.start()
+
+        def on_train_end(self, *_):
+            self.profile.stop()
 
     class Coder(lightning.LightningModule):
         def __init__(self):
@@ -213,14 +221,6 @@ def test_lightning(memory, tmp_path):
         def validation_step(self, x, index):
             self.log("held out", F.mse_loss(self.decoder(self.forward(x)), x))
 
-        def on_train_epoch_start(self):
-            if self.current_epoch == 2:
-                profiles.append(torch.profiler.profile())
-                profiles[-1].start()
-
-        def on_train_end(self):
-            profiles[-1].stop()
-
         def configure_optimizers(self):
             optimizer = torch.optim.Adam(self.parameters(), 0.01)
             return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1)]
@@ -232,11 +232,12 @@ def test_lightning(memory, tmp_path):
         trainer = lightning.Trainer(
             max_epochs=3, accelerator="cpu", logger=False, enable_progress_bar=False,
             gradient_clip_val=0.1, default_root_dir=folder, enable_model_summary=False,
+            callbacks=[last := LastEpoch()],
         )  # fmt: skip
         trainer.fit(model, data, data)
         file = torch.load(trainer.checkpoint_callback.best_model_path, weights_only=True)
         weights, state = dict(file["state_dict"]), file["optimizer_states"][0]["state"]
-        return (trainer.callback_metrics, weights, state), products_in(profiles[-1])
+        return (trainer.callback_metrics, weights, state), products_in(last.profile)
 
     as_eager(run, tb.jit, tmp_path)
 
@@ -250,8 +251,8 @@ def test_sentence_transformers(tmp_path, prepare):
 
     def run(prepare, folder):
         model = prepare(sentence_transformers.SentenceTransformer(str(tmp_path), device="cpu"))
-        vectors = torch.from_numpy(model.encode(texts, batch_size=3))
         model.save(str(folder), create_model_card=False)
+        vectors = torch.from_numpy(model.encode(texts, batch_size=3))
         return (vectors, saved(folder)), products_in_torch(
             lambda: model.encode(texts, batch_size=3)
         )

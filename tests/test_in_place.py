@@ -276,3 +276,24 @@ def test_a_wrappers_methods_call_the_compiled_forward(method):
     is_compiled(lambda: getattr(fast, method)(X), getattr(model, method)(X))
     assert fast.itself() is model and type(fast.twin()) is Coder
     assert products_in_torch(lambda: model(X))
+
+
+def test_a_wrappers_method_sees_the_model_as_it_is():
+    class Keeper(Coder):
+        _path, _run = "mine", "too"
+
+        def look(self):
+            self.forward = lambda x: x + 1
+            return self._path, self._run, self.__class__, type(type(self)()), self(X)
+
+    model = Keeper()
+    same(tb.JittableModule(model).look(), ("mine", "too", Keeper, Keeper, X + 1))
+    same(model(X), X + 1)
+
+
+def test_a_wrapper_passes_for_a_librarys_model_only():
+    model = causal()
+    fast = tb.JittableModule(model)
+    assert isinstance(fast, type(model)) and type(fast) is tb.JittableModule
+    assert type(pickle.loads(pickle.dumps(fast))) is tb.JittableModule
+    assert not isinstance(tb.JittableModule(mlp()), nn.Sequential)

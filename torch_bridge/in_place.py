@@ -255,7 +255,7 @@ def _has_transformers_generate(modules: dict[str, nn.Module]) -> bool:
     """Any other `generate` gets its compiled calls as every method does."""
     generation = sys.modules.get("transformers.generation.utils")
     kind = getattr(generation, "GenerationMixin", ())
-    return any(isinstance(module, kind) for module in modules.values())
+    return any(issubclass(type(module), kind) for module in modules.values())
 
 
 def _install(model: nn.Module, options: Options, modules: dict[str, nn.Module]) -> Handle:

@@ -399,7 +399,7 @@ def _unbound(name: str) -> Callable[..., Any]:
     return lambda self, /, *args, **kwargs: self.jittable_call(name, *args, **kwargs)
 
 
-def _call(core: Core, caller: Any, method: Method, /, *args: Any, **kwargs: Any) -> Any:
+def _call(core: Core, caller: Any, method: Any, /, *args: Any, **kwargs: Any) -> Any:
     if type(caller) is Entries:
         return caller(core, method, args, kwargs)
     if is_involved((args, kwargs)):

@@ -17,11 +17,11 @@ def is_size(source: Any) -> bool:
     return type(source) is tuple and source[0] == SIZE
 
 
-def bucket(size: int, smallest: int = 1) -> int:
+def bucket(size: int, smallest: int = 1, finer_from: int = _FINER_FROM) -> int:
     """The next power of two. Large sizes, whose padding costs more, have a step in between."""
     power = max(smallest, 1 << max(size - 1, 0).bit_length())
     between = power * 3 // 4
-    return between if power > _FINER_FROM and size <= between else power
+    return between if power > finer_from and size <= between else power
 
 
 @dataclasses.dataclass

@@ -67,8 +67,8 @@ def _by_rows(
 @functools.partial(jax.jit, static_argnums=3)
 def _over_rows(left: Array, right: Array, padding: Array, precision: Any) -> Array:
     def product(pick: Callable[[Array], Array]) -> Array:
-        factors = (jnp.where(pick(padding)[:, None], 0, pick(x)) for x in (left, right))
-        return lax.dot_general(*factors, (((0,), (0,)), ((), ())), precision)
+        first, second = (jnp.where(pick(padding)[:, None], 0, pick(x)) for x in (left, right))
+        return lax.dot_general(first, second, (((0,), (0,)), ((), ())), precision)
 
     one, other = _kinds(left), _kinds(right)
     dead = padding | (one[0] & other[1]) | (other[0] & one[1])

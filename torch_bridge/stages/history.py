@@ -11,6 +11,7 @@ from torch_bridge.stages.varying.symbols import Place, Varying
 
 SIZES_TO_SEE = 3  # Two may be all that there are, as with the last batch of an epoch.
 _SMALLEST_BATCH = 4
+_FINER_IN_LOOPS = 128
 _MOST_KINDS = 256
 
 
@@ -84,13 +85,18 @@ class History:
         return varying.without(batches) if call.fixes_batch else varying
 
     def _add_axes(self, varying: Varying, call: Call, kind: _Kind, named: set[Place]) -> None:
-        specs = call.arguments.specs
+        specs, core = call.arguments.specs, call.core
+        # A library's training loop has two programs for each size, and many long steps.
+        is_loop = core.is_in_place and core.is_differentiated and core.model.training
         for place, seen in kind.sizes.items():
             size, first = specs[place[0]][0][place[1]], kind.groups[place]
-            if len(seen) < SIZES_TO_SEE or place in named or size < (1 if first[1] else 2):
+            enough = SIZES_TO_SEE - (is_loop and first[1] > 0)
+            if len(seen) < enough or place in named or size < (1 if first[1] else 2):
                 continue
             if specs[first[0]][0][first[1]] != size:  # In a call that is not made.
                 first = place
-            top = bucket(size, SHORTEST if first[1] else _SMALLEST_BATCH)
-            top = top if first[1] else divisible(top, call.core.placement)
+            if first[1]:
+                top = bucket(size, SHORTEST, _FINER_IN_LOOPS) if is_loop else bucket(size, SHORTEST)
+            else:
+                top = divisible(bucket(size, _SMALLEST_BATCH), core.placement)
             varying.add_axis(place, f"axis {first[1]} of {kind.names[first[0]].path}", size, top)

@@ -27,15 +27,17 @@ class _Encoder:
     """Runs an encoder through its program, at the length of a bucket."""
 
     def __init__(self, run: Run, encoder: torch.nn.Module, shapes: Shapes | None) -> None:
-        self._run, self._encoder, self._shapes = run, encoder, shapes
-        self._path = next(p for p, module in run.core.model.named_modules() if module is encoder)
+        self._bridge_run, self._encoder, self._shapes = run, encoder, shapes
+        self._bridge_path = next(
+            p for p, module in run.core.model.named_modules() if module is encoder
+        )
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._encoder, name)
 
     def __call__(self, *args: Any, **inputs: Any) -> Any:
         padding = None if args or self._shapes is None else self._shapes.encoder_padding(inputs)
-        return self._run.call_module(self._path, args, inputs, padding)
+        return self._bridge_run.call_module(self._bridge_path, args, inputs, padding)
 
 
 class Driver(StandIn):
@@ -45,7 +47,7 @@ class Driver(StandIn):
 
     @property
     def _original(self) -> Any:
-        return self._run.core.model.get_submodule(self._path)
+        return self._bridge_run.core.model.get_submodule(self._bridge_path)
 
     def __call__(self, /, *args: Any, **inputs: Any) -> Any:
         cache = inputs.get("cache")
@@ -71,7 +73,7 @@ class Driver(StandIn):
         if args or kwargs or not self.config.is_encoder_decoder:
             return encoder
         pads = has_fixed_cache_support(model) and model.main_input_name == "input_ids"
-        return _Encoder(self._run, encoder, Shapes(model) if pads else None)
+        return _Encoder(self._bridge_run, encoder, Shapes(model) if pads else None)
 
     def _valid_auto_compile_criteria(self, *args: Any, **kwargs: Any) -> bool:
         return False
@@ -126,7 +128,7 @@ class Driver(StandIn):
         original, embeddings = kwargs.get("cache"), kwargs.get("inputs_embeds")
         expected = config.max_length + (0 if embeddings is None else embeddings.shape[1])
         forgets = original is None and config.use_cache is False
-        lowers = self._run.lowered is not None
+        lowers = self._bridge_run.lowered is not None
         contents = self._empty_cache() if forgets else original
         if (
             contents is not None
@@ -136,7 +138,7 @@ class Driver(StandIn):
             cache, on_host = None, lambda cache: loop(**kwargs | {"cache": cache})
             for way in filter(None, [on_device] if lowers else [on_device, on_host]):
                 if cache is None or cache.prefilled is None:
-                    cache = FixedCache(self._run, self._path, contents, expected)
+                    cache = FixedCache(self._bridge_run, self._bridge_path, contents, expected)
                 cache.forgets = forgets
                 try:
                     result = way(cache)
@@ -167,7 +169,7 @@ class Driver(StandIn):
         if fresh and compilable and not holds_only_attention(cache):
             size = Shapes(self).size(expected, SMALLEST_CACHE)
             return {"cache": caches.StaticCache(self.config, size)}
-        self._run.slow_path(
+        self._bridge_run.slow_path(
             f"{type(self).__name__} cannot decode over a cache of fixed size here, so a program "
             "may be compiled for each length. The original model's generate may be faster"
         )

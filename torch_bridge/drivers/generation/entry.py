@@ -72,4 +72,5 @@ def _drivers(model: torch.nn.Module) -> dict[str, type]:
         return {}
     from torch_bridge.drivers.generation.driver import Driver, GenerationMixin
 
-    return {path: Driver for path, m in model.named_modules() if isinstance(m, GenerationMixin)}
+    modules = model.named_modules()  # A wrapper among them passes for its model to `isinstance`.
+    return {path: Driver for path, m in modules if issubclass(type(m), GenerationMixin)}

@@ -71,7 +71,11 @@ class Run:
         module = self.core.model.get_submodule(path)
         kind: Any = type(module)
         twin: Any = object.__new__(_subclass(self.drivers.get(path, Plain), kind))
-        for name, value in (("__dict__", vars(module)), ("_run", self), ("_path", path)):
+        for name, value in (
+            ("__dict__", vars(module)),
+            ("_bridge_run", self),
+            ("_bridge_path", path),
+        ):
             object.__setattr__(twin, name, value)
         return twin
 
@@ -96,16 +100,17 @@ def _submodule(model: nn.Module, path: str, method: str, /, *args: Any, **kwargs
 
 @functools.cache
 def _subclass(behaviour: type, kind: type) -> type:
-    members = {"__slots__": ("_run", "_path"), "__module__": kind.__module__}
-    members["__class__"] = property(lambda _: kind)  # type: ignore[assignment]
+    members: Any = {"__slots__": ("_bridge_run", "_bridge_path"), "__module__": kind.__module__}
+    members["__class__"] = property(lambda _: kind)
+    members["__new__"] = lambda _, /, *args, **kwargs: kind(*args, **kwargs)
     return type(kind)(kind.__name__, (behaviour, kind), members)  # type: ignore[misc]
 
 
 class StandIn:
     """Compiles calls, and leads to stand-ins for the transformers models among its children."""
 
-    _run: Run
-    _path: str
+    _bridge_run: Run  # Not a name that a module may have for itself.
+    _bridge_path: str
 
     def __init_subclass__(cls) -> None:
         """That of the module's class may keep a registry."""
@@ -114,15 +119,18 @@ class StandIn:
         """The module lives on."""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._run.call_module(self._path, args, kwargs)
+        return self._bridge_run.call_module(self._bridge_path, args, kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return operator.getitem, ((self._run.core.model.get_submodule(self._path),), 0)
+        return operator.getitem, (
+            (self._bridge_run.core.model.get_submodule(self._bridge_path),),
+            0,
+        )
 
     def __getattr__(self, name: str) -> Any:
-        path = f"{self._path}.{name}".removeprefix(".")
-        if any(f"{inner}.".startswith(f"{path}.") for inner in self._run.drivers):
-            return self._run.stand_in(path)
+        path = f"{self._bridge_path}.{name}".removeprefix(".")
+        if any(f"{inner}.".startswith(f"{path}.") for inner in self._bridge_run.drivers):
+            return self._bridge_run.stand_in(path)
         return super().__getattr__(name)  # type: ignore[misc]
 
 
@@ -132,10 +140,14 @@ class Plain(StandIn):
     @property
     def forward(self) -> Callable[..., Any]:
         """The module's forward, compiled."""
-        run, path = self._run, self._path
+        run, path = self._bridge_run, self._bridge_path
 
         @functools.wraps(run.core.model.get_submodule(path).forward)
         def compiled(*args: Any, **kwargs: Any) -> Any:
             return run.call(_submodule, (path, "forward", *args), kwargs)
 
         return compiled
+
+    @forward.setter
+    def forward(self, value: Callable[..., Any]) -> None:
+        vars(self)["forward"] = value

@@ -72,7 +72,8 @@ class Keeper:
 
     def _apply(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         operands, lock = Operands(args, kwargs), self.core.lock
-        if operands.is_plain and not (lock.is_held or turns.is_forked or is_capturing()):
+        is_in_a_loop = self.breadth and not (lock.is_held or turns.is_forked or is_capturing())
+        if is_in_a_loop and operands.is_plain:
             with lock:
                 if (result := self._deferred(function, operands)) is not NotImplemented:
                     return result

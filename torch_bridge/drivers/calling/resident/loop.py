@@ -67,7 +67,8 @@ class Loop:
         core, store = call.core, call.core.store
         self._open.discard(past)
         named = [n for n in wanted if call.is_state(n) and store.name_of(call.tensor(n))]
-        slots = [call.slot(n) for n in named if call.tensor(n).is_cpu]
+        named = [n for n in named if tensors.is_of_a_kind_to_stay(call.tensor(n))]
+        slots = list(map(call.slot, named))
         if self.keeper is None:  # A wrapper's user may want gradients alone, as plain tensors.
             before, self._uploads = self._uploads, {slot.serial: slot.uploads for slot in slots}
             if all(before.get(serial, now) == now for serial, now in self._uploads.items()):
@@ -124,6 +125,7 @@ class Loop:
     def _release(self, core: Core) -> None:
         assert self.keeper is not None
         with self.keeper.own_work():
+            self.keeper.breadth = 0
             for tensor in (*core.model.parameters(), *core.model.buffers()):
                 if tensor.is_leaf and isinstance(gradient := tensor.grad, Resident):
                     gradient.come_home()

@@ -197,9 +197,15 @@ def set_memory(tensor: Tensor, memory: Tensor, away: Away | None) -> None:
     tie_of(tensor).away = away
 
 
+def is_of_a_kind_to_stay(tensor: Tensor) -> bool:
+    """Whether it is an ordinary tensor on the host, or resident already."""
+    is_known = type(tensor) in _RESIDENT or isinstance(tensor, Resident)
+    return is_known and tensor.is_cpu and tensor.layout is torch.strided and tensor.numel() > 0
+
+
 def can_become_resident(tensor: Tensor) -> bool:
     """Whether nothing but its Python object, and autograd's node for it, holds a plain tensor."""
-    if type(tensor) not in _RESIDENT or not tensor.is_cpu or tensor.layout is not torch.strided:
+    if not is_of_a_kind_to_stay(tensor):
         return False
     if not tensor.is_leaf or tensor.is_inference() or tensor.is_conj() or tensor.is_neg():
         return False
@@ -252,6 +258,6 @@ def _change_class(tensor: Any, kind: type) -> None:
             _DATA.__set__(other, torch.empty_like(other))  # They must not count as a view.
 
 
-def _pass_on(tensor: Tensor, old: Tensor) -> None:
+def _pass_on(tensor: Tensor, old: Any) -> None:
     gradient, old.grad = old.grad, None
     tensor.grad = gradient if tensor.grad is None else tensor.grad + gradient
