@@ -1,6 +1,5 @@
 """Products that skip padding and rows of zeros give what the whole products give."""
 
-
 import jax
 import numpy as np
 import optax

@@ -52,7 +52,7 @@ def fits_device(model: Any, cache: FixedCache, request: Request) -> bool:
 def decode(model: Any, cache: FixedCache, request: Request) -> Any:
     """Generate with the stand-in `model`. Raises Unfit, if at all, before it streams a token."""
     sequences, config, streamer = request.input_ids, request.config, request.streamer
-    run, kwargs = model._run, request.model_kwargs | {"cache": cache}
+    run, kwargs = model._bridge_run, request.model_kwargs | {"cache": cache}
     outputs = model._prefill(sequences, config, kwargs, is_first_iteration=not config.is_assistant)
     cache.prefilled = outputs
     kwargs = model._update_model_kwargs_for_generation(outputs, kwargs, cache.shapes.has_encoder)
