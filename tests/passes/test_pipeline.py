@@ -14,8 +14,8 @@ from torch_bridge.passes.pipeline import PASSES, Pass
 
 aten = torch.ops.aten
 ON_CPU = """
-    simplify shared_heads used_rows attention batch_norm channels_last products hoist rounding
-    widening
+    simplify shared_heads used_rows attention batch_norm channels_last products hoist live_rows
+    rounding widening
 """
 
 pytestmark = pytest.mark.usefixtures("no_grad")
