@@ -63,7 +63,7 @@ def waits(monkeypatch):
 def on_a_device(model, **options):
     """A wrapper that takes the CPU's memory to be apart from torch's, as an accelerator's is."""
     fast = JittableModule(model, mesh=jax.make_mesh((2,), ("data",)), **options)
-    fast._core.runner._memory.on_host = False
+    fast._core.runner.memory.on_host = False
     return fast
 
 
@@ -236,7 +236,7 @@ class Card:
 @pytest.mark.slow
 def test_each_step_asks_every_device_what_it_has_left():
     fast, card = JittableModule(mlp()), Card()
-    fast._core.runner._memory = memory.Memory([Card(), card], on_host=False)
+    fast._core.runner.memory = memory.Memory([Card(), card], on_host=False)
     step = fast.train_step(squares, optax.sgd(0.1))
     step(X)
     card.used, before = 2**30, fast.params["0.weight"]

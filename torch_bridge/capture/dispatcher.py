@@ -21,7 +21,7 @@ from torch_bridge.ir.schemas import map_tensors, schema_of
 from torch_bridge.ops import cuda_kernels
 from torch_bridge.ops.registry import has_rule
 from torch_bridge.signature.subclasses import can_have_parts
-from torch_bridge.xla import signals
+from torch_bridge.xla import passing, signals
 
 _UNRECORDED = ("prim", "profiler")
 _CAST = torch.ops.aten._to_copy.default
@@ -49,6 +49,7 @@ class Dispatcher(Tracer):
             if not self._decomposing:
                 if func is not _DETACH:  # Autograd detaches in places that cannot take an error.
                     signals.stop_point()
+                    passing.pause()
                 self.recorder.here = self.recorder.origin()
             if not isinstance(func, torch_private.Overload):
                 raise Untraceable(f"the higher-order operator {func} has no rule")

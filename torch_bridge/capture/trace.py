@@ -4,7 +4,6 @@ import contextlib
 import contextvars
 import dataclasses
 import functools
-import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -35,9 +34,8 @@ from torch_bridge.signature.effects import Effect, Snapshot
 from torch_bridge.signature.objects import MISSING, attributes, set_attribute
 from torch_bridge.signature.surroundings import Surroundings
 from torch_bridge.signature.template import Flattener, Template
-from torch_bridge.xla import signals
+from torch_bridge.xla import passing, signals
 
-_one_at_a_time = threading.RLock()  # The generator and dynamo's stance belong to the process.
 _active = contextvars.ContextVar("capturing", default=False)
 is_capturing = _active.get
 
@@ -118,7 +116,7 @@ def capture(request: Request) -> Trace:
     names = {id(module): name for name, module in request.model.named_modules()}
     real: list[Any] = []
     witness = Witness(request.surroundings, request.arguments)
-    with _one_at_a_time, containment.generators_restored(witness) as state:
+    with passing.captures, containment.generators_restored(witness) as state:
 
         def seed() -> np.ndarray:
             following = torch.Generator().set_state(state)

@@ -20,6 +20,7 @@ from torch_bridge.stages.key import matmul_precision, precision
 from torch_bridge.stages.program import Computation, Program
 from torch_bridge.state.placement import Placement
 from torch_bridge.targets import Target
+from torch_bridge.xla import passing
 from torch_bridge.xla.executable import Executable, Lowered
 from torch_bridge.xla.stats import Stats
 from torch_bridge.xla.tuning import accepted
@@ -96,7 +97,8 @@ class Compiler:
         target = target or self.target()
         graph = with_lacking_on_host(graph, target)
         self._admit(graph)
-        return Computation(optimize(graph, target, self.options, weights, added), target)
+        with passing.aside():
+            return Computation(optimize(graph, target, self.options, weights, added), target)
 
     def shared(self, program: Program, computation: Computation, *settings: Any) -> Program:
         """An earlier program that computes the same under the same settings, or else this one."""
@@ -115,4 +117,7 @@ class Compiler:
 
     def executable(self, program: Program) -> Executable:
         """The program, compiled once, and again if it has been released."""
-        return program.executable or program.get(lambda: self.compile(program.lower()))
+        if (executable := program.executable) is None:
+            with passing.aside(), program.making:
+                executable = program.get(lambda: self.compile(program.lower()))
+        return executable

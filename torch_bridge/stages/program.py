@@ -1,6 +1,7 @@
 """From a graph to a lowered function: the Computation, and the Program that a driver builds."""
 
 import dataclasses
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -75,6 +76,7 @@ class Program(Kept):
         self.donated = dict.fromkeys([*self.replaced, *(d.source for d in self.donations)])
         self.sources = list(dict.fromkeys([*self.donated, *self.inputs]))
         self.constants: dict[Any, Any] = {}  # By derived source, its latest result.
+        self.making = threading.RLock()  # Threads that need it at the same time compile it once.
 
     @property
     def structs(self) -> list[Any]:

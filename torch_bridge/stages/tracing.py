@@ -20,7 +20,7 @@ from torch_bridge.stages.call import Call, Method, resolve
 from torch_bridge.stages.layout.inputs import note_layouts
 from torch_bridge.stages.layout.settling import settle
 from torch_bridge.state.convert import copy_to_torch
-from torch_bridge.xla import signals
+from torch_bridge.xla import passing, signals
 from torch_bridge.xla.stats import log
 
 # What JAX's 32-bit mode makes of PyTorch's indices, and NumPy of its floats.
@@ -171,7 +171,8 @@ def _padded(
             return _padded(capture, edit, generic=False)
         skips_rows = "live_rows" in chosen(target, call.core.options, added=IN_FORWARD)
         misses = None if is_sure else call.misses
-        found, exact = pad_trace(found, symbols, varying.tops, misses, skips_rows)
+        with passing.aside():
+            found, exact = pad_trace(found, symbols, varying.tops, misses, skips_rows)
     except Exception as error:
         if not symbols.is_true:
             return _padded(capture, edit, generic=False)

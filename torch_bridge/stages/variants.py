@@ -1,6 +1,7 @@
 """Finds the traced form that serves a call, or has one made, and says why."""
 
 import collections
+import contextlib
 import dataclasses
 import logging
 from collections.abc import Callable
@@ -18,6 +19,7 @@ from torch_bridge.stages.key import Key, difference
 from torch_bridge.stages.overlap import OverlapCheck
 from torch_bridge.stages.varying.symbols import Varying
 from torch_bridge.state.watch import Geometry
+from torch_bridge.xla import passing
 from torch_bridge.xla.heap import trimmed_afterwards
 from torch_bridge.xla.memory import is_host_low
 from torch_bridge.xla.stats import log
@@ -35,7 +37,9 @@ class Variant:
 
     limited = True  # Whether max_variants applies.
     pads = True  # Whether one of them can serve several sizes and numbers.
+    warns = True  # Whether many traces are worth a warning.
     has_other_way = False  # Whether the driver can do without. Then a refusal is remembered.
+    lets_pass = False  # Whether other threads' calls may go on while one is traced and compiled.
 
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
@@ -127,14 +131,18 @@ class Variants(Generic[V]):
         if family.refusal is not None:
             raise family.refusal[0](family.refusal[1])
         misses: list[WrongGuess] = []
-        for variant in family.variants:
+        for variant in (known := list(family.variants)):
             if variant.fits(call) and not (misses and any(map(variant.is_ruled_out_by, misses))):
                 try:
                     return self._attempt(call, family, variant, use)
                 except WrongGuess as miss:
                     misses.append(miss)
         call.misses = _too_narrow(call, family) if misses and self._may_vary(call) else 0
-        variant = self._add(call, family)
+        with self._letting_pass(call, call.core.runner.has_run), passing.in_line():
+            is_served = family.variants and family.variants[0] not in known
+            variant = None if is_served and call.scan.is_current() else self._add(call, family)
+        if variant is None:  # Another thread has traced such a call meanwhile.
+            return self._serve(call, family, use)
         if family.needs_layouts and _layouts(call):
             if call.varying.axes:
                 raise Untraceable("the result depends on the strides of an argument")
@@ -148,6 +156,10 @@ class Variants(Generic[V]):
                 "PyTorch and XLA, or between the parts of a batch, or an operator on the host "
                 "raised. Use torch.where or torch.cond there"
             ) from None
+
+    def _letting_pass(self, call: Call, may: bool) -> contextlib.AbstractContextManager[None]:
+        lock = call.core.lock if may and self._kind.lets_pass else None
+        return passing.permitted(lock, lambda: call.scan.surroundings.unchanged())
 
     def _may_vary(self, call: Call) -> bool:
         return self._kind.pads and call.finds_symbols and call.core.options.buckets is not False
@@ -179,7 +191,9 @@ class Variants(Generic[V]):
         if variant.overlap is not None:
             variant.overlap(call)
         try:
-            result = use(variant)
+            # What a call does to Python's objects depends on the calls before it.
+            with self._letting_pass(call, not variant.trace.effects):
+                result = use(variant)
         except WrongGuess as miss:
             call.core.stats.guard_failures += 1
             log.info("%s", miss)
@@ -187,7 +201,7 @@ class Variants(Generic[V]):
         except Untraceable as error:
             family.refusal = (type(error), str(error)) if variant.has_other_way else None
             raise
-        if family.variants[0] is not variant:
+        if family.variants and family.variants[0] is not variant:
             family.variants.sort(key=lambda other: other is not variant)
         return result
 
@@ -211,7 +225,8 @@ class Variants(Generic[V]):
                     "state in buffers, and return tensors rather than calling .item()"
                 )
             if reason:
-                loud = stats.traces >= _QUIET_TRACES and stats.traces.bit_count() == 1
+                many = stats.traces >= _QUIET_TRACES and stats.traces.bit_count() == 1
+                loud = many and self._kind.warns
                 log.log(logging.WARNING if loud else logging.INFO, "recompiling: %s", reason)
             else:
                 log.debug("compiling: this is the first call of its kind")

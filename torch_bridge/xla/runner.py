@@ -28,7 +28,7 @@ class Runner:
     """Its owner holds a `StateLock`: between a donation and `adopt`, the state exists nowhere."""
 
     def __init__(self, memory: Memory) -> None:
-        self._memory = memory
+        self.memory, self.has_run = memory, False
         self._in_flight: collections.deque[jax.Array] = collections.deque()
 
     def run(
@@ -43,7 +43,7 @@ class Runner:
         reasons that are not in its plan. If the state `is_precious`, that run has a spare copy,
         which a failure hands to `adopt` with None for the outputs.
         """
-        first, spare = not executable.has_run, None
+        first, spare, self.has_run = not executable.has_run, None, True
         healthy = self._catch_up(MOST_IN_FLIGHT - 1)
         if first or replaced:
             self._require_room(executable.planned_bytes)
@@ -74,7 +74,7 @@ class Runner:
 
     def may_run_ahead(self, arguments: Sequence[Any]) -> bool:
         """Whether arrays of JAX or NumPy allow it. On the host, NumPy's are read in place."""
-        return not self._memory.on_host or all(isinstance(x, jax.Array) for x in arguments)
+        return not self.memory.on_host or all(isinstance(x, jax.Array) for x in arguments)
 
     def _catch_up(self, most: int) -> bool:
         """Wait until at most so many runs are in flight. False if one of the others has failed."""
@@ -88,22 +88,22 @@ class Runner:
         """A program that fails to allocate has consumed what it was donated."""
 
         def release() -> None:
-            residents.release_while(lambda: self._memory.shortage(size) is not None)
+            residents.release_while(lambda: self.memory.shortage(size) is not None)
 
         for make_room in (lambda: self._catch_up(0), _free_what_is_unused, release):
-            if self._memory.shortage(size) is None:
+            if self.memory.shortage(size) is None:
                 return
             make_room()
-        if (shortage := self._memory.shortage(size)) is not None:
+        if (shortage := self.memory.shortage(size)) is not None:
             raise out_of_memory(shortage)
 
     def _spare(self, state: Sequence[Any], planned: int) -> Callable[[], Any] | None:
         """Copies the state: beside itself if that leaves ample room, or else to the host."""
         layouts = jax.tree.map(lambda array: array.sharding, state)
         size = sum(map(_shard_bytes, jax.tree.leaves(state)))
-        places = [layouts] if self._memory.shortage(2 * (size + planned)) is None else []
+        places = [layouts] if self.memory.shortage(2 * (size + planned)) is None else []
         with contextlib.suppress(ValueError):  # The platform has no such memory.
-            if not self._memory.on_host and self._memory.host().shortage(2 * size) is None:
+            if not self.memory.on_host and self.memory.host().shortage(2 * size) is None:
                 places.append(jax.tree.map(lambda s: s.with_memory_kind("pinned_host"), layouts))
         for place in places:
             with contextlib.suppress(JaxRuntimeError):

@@ -3,10 +3,12 @@
 A child inherits JAX without its threads, so whatever it gives them to do never ends.
 """
 
+import contextlib
 import multiprocessing
 import os
 import threading
 import weakref
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -51,20 +53,38 @@ class StateLock:
     def __init__(self) -> None:
         self.bare = threading.RLock()  # Enough for work that may be broken off at any point.
         self.was_busy = False  # In a forked child: whether another thread had it at the fork.
+        self.depth = 0  # How often its holder has entered it.
+        self._stood_aside: set[int] = set()  # Threads.
         _locks.add(self)
 
     @property
     def is_held(self) -> bool:
-        """Whether this thread has it."""
-        return self.bare._is_owned()  # type: ignore[attr-defined]
+        """Whether this thread has it, or is to have it back after `aside`."""
+        owned = self.bare._is_owned()  # type: ignore[attr-defined]
+        return owned or threading.get_ident() in self._stood_aside
+
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[None]:
+        """Others may have it meanwhile. For a thread that has entered it just once."""
+        self._stood_aside.add(threading.get_ident())
+        self.depth = 0
+        self.bare.release()
+        try:
+            yield
+        finally:
+            self.bare.acquire()
+            self.depth = 1
+            self._stood_aside.discard(threading.get_ident())
 
     def __enter__(self) -> None:
         refuse_if_forked()
         with self.bare:  # No handler can raise between this statement and its lock.
             signals.held.__enter__()
             self.bare.acquire()
+            self.depth += 1
 
     def __exit__(self, *failure: Any) -> None:
+        self.depth -= 1
         self.bare.release()
         signals.held.__exit__(*failure)
 
@@ -82,7 +102,7 @@ def _in_child() -> None:
         if lock.bare.acquire(blocking=False):
             lock.bare.release()
         else:
-            lock.bare, lock.was_busy = threading.RLock(), True
+            lock.bare, lock.was_busy, lock.depth = threading.RLock(), True, 0
 
 
 if os.name == "posix":

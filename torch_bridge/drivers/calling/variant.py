@@ -13,7 +13,7 @@ from torch_bridge.stages import Call, Program, Variant, delivery, trace
 class CallVariant(Variant):
     """Runs the calls whose key it was traced under."""
 
-    has_other_way = True
+    has_other_way, lets_pass = True, True
 
     def __init__(self, call: Call) -> None:
         super().__init__(stateless.confined(call, trace(call, recovers=True)))
