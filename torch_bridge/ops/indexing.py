@@ -1,5 +1,6 @@
 """Reads and writes at indices along one dimension: embedding, gather, scatter and their kin."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch_bridge.ops.arrays import broadcast, cast, extreme, full, select, wide
 from torch_bridge.ops.axes import Shape, at_least_1d, axis, is_empty, resized
 from torch_bridge.ops.binary import times
 from torch_bridge.ops.registry import Context, rule
+from torch_bridge.targets import Kernel
 
 # write(primitive, x, updates) applies one of lax's scatters at indices that it holds.
 Write = Callable[[Callable[..., Array], Array, Array], Array]
@@ -75,13 +77,14 @@ def read(x: Array, dims: Sequence[int], coordinates: Sequence[Array], at: int) -
     return lax.gather(x, points, numbers, sizes, mode="clip")
 
 
-def writer(dims: Sequence[int], coordinates: Sequence[Array], at: int) -> Write:
+def writer(ctx: Context, dims: Sequence[int], coordinates: Sequence[Array], at: int) -> Write:
     """The counterpart of `read`. It drops updates whose coordinates are out of range."""
     points = _points(coordinates)
 
     def write(primitive: Callable[..., Array], x: Array, updates: Array) -> Array:
         if primitive is lax.scatter and all(size == 1 for size in points.shape[:-1]):
-            return _replace_one(x, dims, lax.reshape(points, (len(dims),)), updates)
+            replace = _scatter_one if _would_be_copied(ctx, x, dims) else _replace_one
+            return replace(x, dims, lax.reshape(points, (len(dims),)), updates)
         window = _window_dims(x, dims, points, at)
         numbers = lax.ScatterDimensionNumbers(window, tuple(dims), tuple(dims))
         return primitive(x, points, updates, numbers, mode="drop")
@@ -100,6 +103,25 @@ def _replace_one(x: Array, dims: Sequence[int], point: Array, update: Array) -> 
     old = lax.dynamic_slice(x, starts, shape, allow_negative_indices=False)
     update = lax.select(inside, lax.reshape(update, shape), old)
     return lax.dynamic_update_slice(x, update, starts, allow_negative_indices=False)
+
+
+def _would_be_copied(ctx: Context, x: Array, dims: Sequence[int]) -> bool:
+    """For a reader that drops an axis of size one, XLA repeats the write on a copy."""
+    is_plain = ctx.target.mesh is None and isinstance(x.size, int) and x.size < 2**30
+    return ctx.has(Kernel.SCATTERED_SLICE) and is_plain and len(dims) == 1 and 1 in x.shape
+
+
+def _scatter_one(x: Array, dims: Sequence[int], point: Array, update: Array) -> Array:
+    """The same as rows, with one beyond the end: XLA would turn a lone one into a slice."""
+    outer, size = math.prod(x.shape[: dims[0]]), x.shape[dims[0]]
+    numbers = np.arange(outer + 1, dtype=np.int32)
+    rows = jnp.where(
+        (point >= 0) & (point < size), numbers * size + cast(point, np.int32), ~numbers
+    )
+    update = jnp.pad(update.reshape(outer, -1), ((0, 1), (0, 0)))
+    form, flat = lax.ScatterDimensionNumbers((1,), (0,), (0,)), x.reshape(outer * size, -1)
+    written = lax.scatter(flat, rows[:, None], update, form, unique_indices=True, mode="drop")
+    return written.reshape(x.shape)
 
 
 def update(
@@ -142,7 +164,7 @@ def _embedding_backward(
         grad = grad / counts[index][..., None]
     if padding >= 0:
         index = select(index == padding, rows, index, index.dtype)
-    return update(writer([0], [index], 0), full(ctx.shape, 0, grad.dtype), grad, "add")
+    return update(writer(ctx, [0], [index], 0), full(ctx.shape, 0, grad.dtype), grad, "add")
 
 
 @rule("index_select.default")
@@ -158,7 +180,7 @@ def _update_slices(
     x, dim, index = at_least_1d(x), axis(x, dim), at_least_1d(index)
     index = checked(ctx, index, x.shape[dim], f"dimension {dim}", wrap=wrap)
     source = broadcast(source, resized(x.shape, dim, index.shape[0]))
-    return lax.reshape(update(writer([dim], [index], dim), x, source, *how), ctx.shape)
+    return lax.reshape(update(writer(ctx, [dim], [index], dim), x, source, *how), ctx.shape)
 
 
 rule("index_copy.default")(_update_slices)

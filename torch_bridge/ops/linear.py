@@ -12,7 +12,7 @@ from torch_bridge.ops.registry import Context, rule
 from torch_bridge.targets import Kernel
 
 _ROWS_BY_ROWS = ((1,), (1,)), ((), ())
-_FEW_ROWS, _LARGE = 32, 2**16
+_FEW_ROWS, _LARGE, _PARTS = 32, 2**16, 16
 
 
 def _plus_column(y: Array, bias: Array | None) -> Array:
@@ -22,13 +22,19 @@ def _plus_column(y: Array, bias: Array | None) -> Array:
 def linear(ctx: Context, x: Array, weight: Array, bias: Array | None, rows: bool) -> Array:
     """`x @ weight + bias`, where the weight is [out, in] if `rows` and else [in, out]."""
     count = x.shape[0]
-    if ctx.has(Kernel.FEW_ROWS) and rows and 1 < count <= _FEW_ROWS and weight.size >= _LARGE:
+    is_large = ctx.has(Kernel.FEW_ROWS) and rows and weight.size >= _LARGE
+    if is_large and 1 < count <= _FEW_ROWS:
         # XLA packs the right factor on each call, so that had better be the small one. Without
         # the barrier it would swap them back.
         x = lax.pad(x, cast(0, x.dtype), [(0, -count % 16 if count > 16 else 0, 0), (0, 0, 0)])
         y = lax.optimization_barrier(contract(ctx, weight, x, _ROWS_BY_ROWS))
         return _plus_column(y, bias).T[:count]
-    y = contract(ctx, x, weight, (((1,), (int(rows),)), ((), ())))
+    if is_large and count == 1 and len(weight) % _PARTS == 0 and ctx.target.mesh is None:
+        # Each thread then reads its own rows of the weight from end to end.
+        parts, each = weight.reshape(_PARTS, -1, x.shape[1]), lax.broadcast(x[0], (_PARTS,))
+        y = contract(ctx, parts, each, (((2,), (1,)), ((0,), (0,)))).reshape(1, -1)
+    else:
+        y = contract(ctx, x, weight, (((1,), (int(rows),)), ((), ())))
     return y if bias is None else lax.add(*operands(y.dtype, y, bias))
 
 

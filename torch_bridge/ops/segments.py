@@ -48,7 +48,7 @@ def _segment_reduce(
     segments = bisect(cast(offsets, np.int32), places, right=True) - 1
     (scatter, neutral), x = _REDUCTIONS[how], widen(x).reshape(batch, size, rest)
     start = full((batch, ctx.shape[dim], rest), neutral if initial is None else initial, x.dtype)
-    result = update(writer([0, 1], [rows, segments], 0), start, x, scatter)
+    result = update(writer(ctx, [0, 1], [rows, segments], 0), start, x, scatter)
     if how == "mean":
         empty = math.nan if initial is None else initial
         result = select(lengths > 0, divide(result, cast(lengths, x.dtype)), empty, x.dtype)

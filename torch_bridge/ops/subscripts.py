@@ -168,7 +168,9 @@ def _index_put(
     if live is not None:
         coordinates[0] = select(live, coordinates[0], -1, coordinates[0].dtype)
     values = broadcast(values, (*rest[:at], *shape, *rest[at:]))
-    return update(writer(subscript.dims, coordinates, at), x, values, "add" if accumulate else None)
+    return update(
+        writer(ctx, subscript.dims, coordinates, at), x, values, "add" if accumulate else None
+    )
 
 
 rule("_unsafe_index_put")(functools.partial(_index_put, unsafe=True))

@@ -13,9 +13,7 @@ from torch_bridge.passes.editing import Editor, calls, dtype, fixed_nodes, shape
 
 aten = torch.ops.aten
 _WORTH_PREPARING = 2**16  # Bytes. Smaller weights are read in place: they stay in the cache.
-_FEW_ROWS = (
-    8  # With more, a product is long enough to keep the threads busy, and joining gains nothing.
-)
+_FEW_ROWS = 16  # With more, a product keeps the threads busy, and joining gains nothing.
 
 
 def _as_linear(node: fx.Node) -> tuple[Any, Any, Any, bool] | None:

@@ -21,6 +21,7 @@ CPU = dataclasses.replace(
         Kernel.BLOCKED_ATTENTION,
         Kernel.SINGLE_KEY,
         Kernel.FEW_ROWS,
+        Kernel.SCATTERED_SLICE,
         Kernel.LIVE_ROWS,
         Kernel.FOLDED_SUMS,
         Kernel.CONVOLUTION_BY_SLICES,
