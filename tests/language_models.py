@@ -1,5 +1,8 @@
 """Tiny transformers models for the tests of generation and buckets."""
 
+import contextlib
+
+import jax
 import torch
 import transformers
 
@@ -46,6 +49,22 @@ def whisper():
 def bert(head=transformers.BertModel):
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2}
     return _lively(head(transformers.BertConfig(num_hidden_layers=1, **_COMMON | sizes)))
+
+
+@contextlib.contextmanager
+def xla_compiles():
+    """The names of all that XLA compiles meanwhile, be it ever so small."""
+    names = []
+
+    def listen(event, _, **details):
+        if event.endswith("backend_compile_duration"):
+            names.append(details.get("fun_name"))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield names
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
 
 
 def prompts(*lengths, side="left"):

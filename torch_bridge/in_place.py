@@ -20,6 +20,7 @@ from torch_bridge.capture.trace import is_capturing
 from torch_bridge.compat import torch_private
 from torch_bridge.compat.torch_private import CALL, COMPILED_CALL
 from torch_bridge.drivers.calling.resident import follow_in_place
+from torch_bridge.drivers.generation.entry import BATCHING, batching
 from torch_bridge.errors import BridgeError
 from torch_bridge.module import JittableModule, picklable, wrapped
 from torch_bridge.options import Options, require_known_names
@@ -219,6 +220,13 @@ def _generate(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return handle.wrapper.generate(*args, **kwargs)
 
 
+def _batching(name: str) -> Callable[..., Any]:
+    def method(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return batching(wrapper_of(self)._core, name)(*args, **kwargs)
+
+    return method
+
+
 def _of_class(model: nn.Module, name: str) -> Any:
     return getattr(model.__class__, name)  # A stand-in tells its module's.
 
@@ -244,7 +252,7 @@ def _entries_in(members: dict[str, Any]) -> list[str]:
 
 def _entry(model: nn.Module, body: Any, like: Any = None) -> types.MethodType:
     """A bound method, with the signature of `like`, which libraries read."""
-    function: Any = types.FunctionType(body.__code__, body.__globals__)
+    function: Any = types.FunctionType(body.__code__, body.__globals__, closure=body.__closure__)
     if like is not None:
         functools.update_wrapper(function, like)
     setattr(function, _OURS, function)
@@ -267,6 +275,13 @@ def _install(model: nn.Module, options: Options, modules: dict[str, nn.Module]) 
     bodies = {"forward": _forward}
     if _has_transformers_generate(modules):
         bodies["generate"] = _generate
+        # An adapter's model passes on what it lacks.
+        passes_on = type(model).__getattr__ is not nn.Module.__getattr__
+        for name in BATCHING:
+            if hasattr(type(model), name):
+                bodies[name] = _batching(name)
+            elif passes_on:
+                members[name] = _entry(model, _batching(name))
     for name, body in bodies.items():
         own = next((vars(kind)[name] for kind in type(model).__mro__ if name in vars(kind)), None)
         if name not in members and type(own) is types.FunctionType:

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import inspect
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import jax
@@ -16,33 +16,16 @@ from torch_bridge.capture.trace import is_capturing
 from torch_bridge.compat import torch_private
 from torch_bridge.drivers.calling.calls import functional_call, make_call, prepare
 from torch_bridge.drivers.calling.precompile import precompile
-from torch_bridge.drivers.generation.entry import generate
+from torch_bridge.drivers.generation.entry import generate, run_of
+from torch_bridge.drivers.generation.precompile import precompile_generate
 from torch_bridge.drivers.torchax import Entries, call_among_torchax, is_involved, is_moved
 from torch_bridge.errors import BridgeError
 from torch_bridge.options import Options, with_checked_names
 from torch_bridge.pretrained.attributes import passed_on, passes_for
 from torch_bridge.stages import Core, Method, resolve
+from torch_bridge.state.buffers import Buffers
 from torch_bridge.state.store import BUFFERS, PARAMS
 from torch_bridge.xla.stats import Stats
-
-
-class Buffers(dict[str, Any]):
-    """Buffers by name. Called, it is `nn.Module.buffers()`, whose name it has taken."""
-
-    listing: Callable[..., Iterator[torch.Tensor]] | None = None
-
-    def __call__(self, recurse: bool = True) -> Iterator[torch.Tensor]:
-        return iter(()) if self.listing is None else self.listing(recurse)
-
-    def __reduce__(self) -> Any:
-        return dict, (dict(self),)
-
-
-jax.tree_util.register_pytree_with_keys(
-    Buffers,
-    lambda d: ([(jax.tree_util.DictKey(name), d[name]) for name in sorted(d)], tuple(sorted(d))),
-    lambda names, arrays: Buffers(zip(names, arrays)),
-)
 
 
 class JittableModule(nn.Module):
@@ -198,11 +181,15 @@ class JittableModule(nn.Module):
         """transformers' `generate`, with decoding on the device over a donated cache."""
         if "generate" in self._jitted:
             return self._jitted["generate"](*args, **kwargs)
-        return generate(self._core, args, kwargs)
+        return generate(run_of(self._core), args, kwargs)
+
+    def precompile_generate(self, *, max_length: int, batch_size: int = 1) -> None:
+        """Compile all that `generate` needs for so many sequences, and so long with the prompt."""
+        precompile_generate(self._core, batch_size, max_length)
 
     def lower_generate(self, /, *args: Any, **kwargs: Any) -> list[jax.stages.Lowered]:
         """The programs that `generate` starts with: any encoder's, the prompt's and the loop's."""
-        return generate(self._core, args, kwargs, lowers=True)
+        return generate(run_of(self._core, lowers=True), args, kwargs)
 
     def train_step(self, loss_fn: Callable[..., Any], optimizer: Any, **options: Any) -> Any:
         """One program for `loss_fn(model, *batch)`, its gradients and an optax optimizer's update.

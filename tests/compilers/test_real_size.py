@@ -64,6 +64,23 @@ def test_llama_3_8b_trains_on_eight_chips(offload, target, devices_of):
     assert (memory.host_temp_size_in_bytes >= 2 * GIB) == offload
 
 
+@pytest.mark.parametrize("layers", [2, pytest.param(32, marks=pytest.mark.sweep)])
+def test_the_batched_steps_of_llama_3_8b(layers, target, devices_of):
+    """Its weights alone would fill one v5e."""
+    with torch.device("meta"):
+        config = hf.LlamaConfig(**LLAMA_3_8B | {"num_hidden_layers": layers})
+        model = hf.LlamaForCausalLM(config).bfloat16()
+    chips = devices_of("v5e-4" if target == "v5e" else target)
+    mesh = jax.sharding.Mesh(np.array(chips), ("model",))
+    place = {"mesh": mesh, "sharding": "auto"} if len(chips) > 1 else {"device": chips[0]}
+    settings = hf.ContinuousBatchingConfig(num_blocks=1024)
+    manager = JittableModule(model, strict=True, **place).init_continuous_batching(None, settings)
+    programs = manager.lower()
+    for lowered in programs if layers > 2 else (programs[3], programs[-1]):
+        assert "paged_attention" in lowered.as_text()
+        assert 0 < scratch(lowered, target) < (1 if layers > 2 else 0.25)
+
+
 @pytest.mark.sweep
 @pytest.mark.parametrize("chips", [1, 4])
 def test_a_train_step_holds_no_scores(chips, target, devices_of):

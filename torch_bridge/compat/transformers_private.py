@@ -15,3 +15,4 @@ classes_of = member("AutoClass._model_mapping")
 has_adapters = member("PreTrainedModel._hf_peft_config_loaded")
 unsaved_keys = member("PreTrainedModel._keys_to_ignore_on_save")
 IF_PRESENT = {"_raise_exceptions_for_missing_entries": False}  # For `cached_file`.
+CHOSEN_ATTENTION = "_attn_implementation_internal"  # In the `__dict__` of a config.

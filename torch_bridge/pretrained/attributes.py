@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from torch_bridge.drivers.generation.entry import BATCHING, batching
 from torch_bridge.drivers.generation.stand_in import with_compiled_calls
 from torch_bridge.stages import Core
 from torch_bridge.state.convert import home_of
@@ -37,6 +38,8 @@ def passed_on(core: Core, name: str, write_back: Callable[[], None]) -> Any:
         from torch_bridge.pretrained.saving import save_pretrained
 
         return functools.wraps(value)(functools.partial(save_pretrained, core))
+    if name in BATCHING:
+        return batching(core, name)
     if isinstance(value, torch.Tensor):
         write_back()
         return getattr(model, name)  # A meta tensor has been replaced.

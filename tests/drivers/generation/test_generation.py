@@ -223,9 +223,7 @@ def test_sampling_follows_the_distribution_and_the_seed():
     assert torch.equal(draw(1), drawn) and not torch.equal(draw(2), drawn)
 
 
-_process = jax.jit(
-    lambda function, *arrays: function(arrays[0], None, *arrays[1:]), static_argnums=0
-)
+_process = jax.jit(lambda chain, logits: scores.choose(chain, logits, jax.random.key(0))[1])
 
 
 @settings(max_examples=40, deadline=None, derandomize=True, database=None)
@@ -239,8 +237,8 @@ _process = jax.jit(
 )
 def test_filters_match_transformers_with_ties(values, processor):
     logits = torch.tensor([[*values, -1.0]])
-    (function,), (arguments,) = scores.translate([processor], 8)
-    same(as_torch(_process(function, logits.numpy(), *arguments)), processor(None, logits))
+    chain = scores.chain_of([scores.link_of(processor)], np.zeros(1, bool), 8)
+    same(as_torch(_process(chain, logits.numpy())), processor(None, logits))
 
 
 class Counting(nn.Module):

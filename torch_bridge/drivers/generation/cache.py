@@ -1,22 +1,24 @@
 """A cache of fixed size on the device, which stands in for one of transformers'."""
 
+import inspect
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import torch
+import torch.nn.functional as F
 from transformers import cache_utils as caches
 
 from torch_bridge.drivers.generation.forward import Pairs, cached_forward
-from torch_bridge.drivers.generation.shapes import SMALLEST_CACHE, Shapes
+from torch_bridge.drivers.generation.room import Room
+from torch_bridge.drivers.generation.shapes import Shapes
 from torch_bridge.drivers.generation.stand_in import Run
 from torch_bridge.errors import BridgeIndexError
 from torch_bridge.signature.arguments import Donated
 from torch_bridge.signature.template import converted
 from torch_bridge.state.convert import copy_to_torch, host_view
 from torch_bridge.xla.mode import program_mode
-from torch_bridge.xla.signals import held
+from torch_bridge.xla.signals import give_way, held
 
 _KINDS = {
     caches.DynamicLayer: "full",
@@ -57,12 +59,14 @@ class FixedCache(caches.Cache):
     def __init__(self, run: Run, path: str, original: Any, expected: int) -> None:
         self._run, self._path, self._original, self._expected = run, path, original, expected
         model = run.core.model.get_submodule(path)
-        self.shapes = Shapes(model)
+        self.shapes = Shapes(model, run.core.placement)
         own, cross = _halves(original)
         self._layers = own.layers or caches.DynamicCache(config=model.config).layers
         self._kinds = tuple(_KINDS[type(layer)] for layer in self._layers)
         self.length = self.capacity = int(own.get_seq_length())
-        self._planned = 0
+        self._planned = self._prompt_end = 0
+        self._sliding, self._window = Room(0, self.length), _window_of(model, self._layers)
+        self._rows: torch.Tensor | None = None  # For a padded batch, the row that each repeats.
         self.has_run = False
         self.prefilled: Any = None  # The prompt's outputs, while no loop has gone on from them.
         self.all_logits = False  # Whether the caller reads logits before the last position's.
@@ -80,11 +84,26 @@ class FixedCache(caches.Cache):
             return ()
         # A sliding layer has dropped the tokens that are outside its window.
         room = (0, 0, max(length - layer.keys.shape[-2], 0), 0)
-        pair = [
-            torch.nn.functional.pad(t[..., :length, :], room) for t in (layer.keys, layer.values)
-        ]
+        pair = [F.pad(t[..., :length, :], room) for t in (layer.keys, layer.values)]
         with held, program_mode():
             return tuple(map(self._run.core.placement.argument, pair))
+
+    def pad_batch(self, batch: int, inputs: dict[str, Any]) -> None:
+        """From now on the programs get one of few batch sizes, if the inputs allow that."""
+        rows = self.shapes.rows(batch)
+        if rows > batch and self.shapes.is_plain(inputs):
+            self._rows = torch.arange(rows).clamp(max=batch - 1)
+            if any(self.stored):
+                self.reorder_cache(self._rows)
+
+    def with_padding(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A tensor with a row for each sequence, as the programs have it."""
+        rows = self._rows
+        return tensor if rows is None or len(tensor) == 1 else tensor[rows.to(tensor.device)]
+
+    def without_padding(self, array: Any) -> Any:
+        """The reverse."""
+        return array if self._rows is None else array[: int(self._rows[-1]) + 1]
 
     def give_back(self, device: torch.device) -> Any:
         """The original cache, with what it would hold by now."""
@@ -93,7 +112,10 @@ class FixedCache(caches.Cache):
         for half, pairs, end in ((own, self.stored, self.length), (cross, self._cross, None)):
             for number, pair in enumerate(pairs or ()):
                 if pair:
-                    half.update(*(copy_to_torch(a, device)[..., :end, :] for a in pair), number)
+                    slides = half is own and self._kinds[number] == "sliding"
+                    dropped = 0, 0, self._sliding.first * slides, 0
+                    tensors = (self.without_padding(copy_to_torch(a, device)) for a in pair)
+                    half.update(*(F.pad(t, dropped)[..., :end, :] for t in tensors), number)
                     if half is cross:
                         self._original.is_updated[number] = True
         return self._original
@@ -120,20 +142,32 @@ class FixedCache(caches.Cache):
             "Shorten the prompt, or lower max_new_tokens"
         )
 
-    def reserve(self, count: int) -> None:
+    @property
+    def free(self) -> int:
+        """How many more tokens fit without `reserve`."""
+        return min(self.capacity, sum(self._sliding)) - self.length
+
+    def reserve(self, count: int, inputs: dict[str, Any]) -> None:
         """Make room for `count` more tokens. The first ones get no more than they need."""
         needed = self.length + count
         if not any(self.stored):
-            self.capacity = needed
+            self.capacity, self._sliding = needed, Room(0, needed)
             return
         if needed > self._planned:
-            wanted = min(self._expected, needed + max(needed, _LEAST_GROWTH))
-            self._planned = max(self.shapes.size(needed, SMALLEST_CACHE, wanted), self.capacity)
-        if self._planned > self.capacity:
-            extend = _extended if self._run.lowered is None else _extended_blanks
-            with held, program_mode():
-                self.stored = extend(self.stored, self._planned - self.capacity)
-            self.capacity = self._planned
+            least = max(needed, self._prompt_end)
+            wanted = min(self._expected, least + max(least, _LEAST_GROWTH))
+            self._planned = self.shapes.capacity(least, max(wanted, self._run.least_capacity))
+        capacity = max(self._planned, self.capacity)
+        full = sliding = Room(0, capacity)
+        if self._window and (self._sliding.first or self.shapes.is_plain(inputs)):
+            sliding = self._sliding.for_window(self._window, self.length, count, capacity)
+        moves = {"full": (Room(0, self.capacity), full), "sliding": (self._sliding, sliding)}
+        with held, program_mode():
+            for layer, kind in enumerate(self._kinds):  # One by one, to free the old arrays.
+                if self.stored[layer] and (old := moves[kind][0]) != (new := moves[kind][1]):
+                    pair = tuple(old.moved(array, new, capacity) for array in self.stored[layer])
+                    self.stored = (*self.stored[:layer], pair, *self.stored[layer + 1 :])
+            self.capacity, self._sliding = capacity, sliding
 
     def arguments(self, inputs: dict[str, Any], length: int) -> dict[str, Any]:
         """Those of `cached_forward`, for `inputs` after `length` tokens."""
@@ -142,11 +176,14 @@ class FixedCache(caches.Cache):
         inputs |= {"use_cache": True, "return_dict": True}
         kept = inputs.get("logits_to_keep", 0 if self.all_logits else 1)
         selects = isinstance(kept, int) and 0 < kept < count
+        inputs = converted(inputs, torch.Tensor, self.with_padding)
         inputs = self.shapes.for_cache(inputs, length, self.capacity)
+        first, size = self._sliding
         return {
             "path": self._path,
             "kinds": self._kinds,
             "capacity": self.capacity,
+            "window": (np.array(first, np.int64), size) if first or size < self.capacity else None,
             "stored": Donated(self.stored),
             "cross": self._cross,
             "length": np.array(length, np.int64) if any(self.stored) else 0,
@@ -160,10 +197,21 @@ class FixedCache(caches.Cache):
         count, room = self.shapes.tokens(inputs).shape[1], self.room(inputs)
         if room is not None and count > room:
             raise self.overflow(count)
+        if self.all_logits or self.forgets:
+            return self._forward(inputs)
+        self._prompt_end = self.length + count
+        *chunks, last = self.shapes.chunks(inputs, self.length)
+        for chunk in chunks:
+            self._forward(chunk)
+            give_way()
+        return self._forward(last)
+
+    def _forward(self, inputs: dict[str, Any]) -> tuple[type, dict[str, Any]]:
+        count = self.shapes.tokens(inputs).shape[1]
         size = self.shapes.padded_length(inputs, self.length)
         if self.all_logits and self.length:
             size = None
-        self.reserve(count if size is None or any(self.stored) else size)
+        self.reserve(count if size is None or any(self.stored) else size, inputs)
         arguments = self.arguments(inputs, self.length)
         padding = {} if size is None else self.shapes.padding(arguments["inputs"], size)
         (kind, fields), stored, cross = self._run.call(cached_forward, (), arguments, padding)
@@ -209,19 +257,17 @@ class FixedCache(caches.Cache):
         """Nothing is ever dropped, so any token can be cropped."""
 
 
+def _window_of(model: Any, layers: Any) -> int | None:
+    """The longest sliding window, if the model takes masks that were made for it beforehand."""
+    config = model.config.get_text_config(decoder=True)
+    takes_masks = getattr(model, "_can_compile_fullgraph", False) and not config.is_encoder_decoder
+    takes_positions = "position_ids" in inspect.signature(model.forward).parameters
+    if not (takes_masks and takes_positions) or getattr(config, "attention_chunk_size", None):
+        return None
+    slides = any(_KINDS[type(layer)] == "sliding" for layer in layers)
+    return getattr(config, "sliding_window", None) if slides else None
+
+
 @jax.jit
 def _rows(arrays: Any, rows: Any) -> Any:
     return jax.tree.map(lambda array: array[rows], arrays)
-
-
-@jax.jit(static_argnums=1)
-def _extended(arrays: Any, extra: int) -> Any:
-    return jax.tree.map(
-        lambda a: jnp.pad(a, [(0, 0)] * (a.ndim - 2) + [(0, extra), (0, 0)]), arrays
-    )
-
-
-def _extended_blanks(blanks: Any, extra: int) -> Any:
-    return jax.tree.map(
-        lambda t: t[..., :1, :].expand(*t.shape[:-2], t.shape[-2] + extra, -1), blanks
-    )

@@ -10,7 +10,7 @@ from transformers import generation as hf
 from torch_bridge.capture.trace import draw_seed
 from torch_bridge.drivers.generation import scores
 from torch_bridge.drivers.generation.cache import FixedCache
-from torch_bridge.drivers.generation.loop import MOST_STEPS, Choice, Loop, Settings, State
+from torch_bridge.drivers.generation.loop import MOST_STEPS, Loop, Settings, State
 from torch_bridge.drivers.generation.shapes import wants_details
 from torch_bridge.state.convert import copy_to_torch, host_view
 from torch_bridge.state.placement import Placement
@@ -41,6 +41,7 @@ def fits_device(model: Any, cache: FixedCache, request: Request) -> bool:
     return (
         all(owner.partition(".")[0] in _REGULAR for owner in owners)
         and scores.are_known(request.processors)
+        and scores.seen_in(request.input_ids, request.processors, 1) is not None
         and cache.shapes.is_text_only(kwargs)
         and not wants_details(kwargs)
         and kwargs.get("logits_to_keep", 1) == 1
@@ -61,14 +62,12 @@ def decode(model: Any, cache: FixedCache, request: Request) -> Any:
     first, room = cache.length, cache.room(inputs)
 
     def make_loop() -> Loop:
-        cache.reserve(1)
+        cache.reserve(1, inputs)
         return Loop(run.core, cache.arguments(inputs, first), cache.shapes.names)
 
     loop = make_loop()
     cache.prefilled = None  # From here on, this loop does not give up.
-    choice, state, settings = _start(
-        request, cache, outputs.logits, loop.random, run.core.placement
-    )
+    state, settings = _start(request, cache, outputs.logits, loop.random, run.core.placement)
     on_device = (hf.MaxLengthCriteria, hf.EosTokenCriteria)
     on_host = hf.StoppingCriteriaList(c for c in request.criteria if type(c) not in on_device)
     wanted = {"scores": config.output_scores, "logits": config.output_logits}
@@ -84,28 +83,29 @@ def decode(model: Any, cache: FixedCache, request: Request) -> Any:
             steps = min(steps, first + room - cache.length)
         if not begins and steps < 1:
             raise cache.overflow(1)
-        if not begins and cache.length == cache.capacity:
+        if not begins and not cache.free:
             loop = make_loop()
-        steps = min(steps, cache.capacity - cache.length)
+        steps = min(steps, cache.free)
         settings = settings._replace(steps=np.int64(steps), begins=np.bool_(begins))
         state = state._replace(stored=[array for pair in cache.stored for array in pair])
         if run.lowered is not None:
             with run.core.locked():
-                run.lowered.append(loop.program(choice, state, settings).lower().staged)
+                run.lowered.append(loop.program(state, settings).lower().staged)
             return sequences
-        state, chosen = loop.run(choice, state, settings)
+        state, chosen = loop.run(state, settings)
         arrays = iter(state.stored)
         cache.stored = tuple(tuple(next(arrays) for _ in pair) for pair in cache.stored)
         cache.length += chosen.shape[1] - begins
-        begins, tokens = False, torch.from_numpy(chosen)
+        begins, tokens = False, torch.from_numpy(cache.without_padding(chosen))
         sequences = torch.cat([sequences, tokens.to(sequences.device)], 1)
         for name in records:
-            row = copy_to_torch(getattr(state, name), sequences.device)
+            row = cache.without_padding(copy_to_torch(getattr(state, name), sequences.device))
             records[name] += (row.float().flatten(1),)
-        unfinished = copy_to_torch(state.unfinished)
+        unfinished = cache.without_padding(copy_to_torch(state.unfinished))
         if on_host:
             unfinished &= ~on_host(sequences, records.get("scores")).cpu()
-            state = state._replace(unfinished=unfinished.numpy().copy())
+            padding = len(state.unfinished) - len(unfinished)
+            state = state._replace(unfinished=np.pad(unfinished.numpy(), (0, padding)))
         if streamer is not None:
             streamer.put(tokens[:, 0])
     if streamer is not None:
@@ -122,10 +122,11 @@ def decode(model: Any, cache: FixedCache, request: Request) -> Any:
 
 def _start(
     request: Request, cache: FixedCache, logits: Any, random: bool, placement: Placement
-) -> tuple[Choice, State, Settings]:
-    config, prompt = request.config, request.input_ids.cpu().long()
+) -> tuple[State, Settings]:
+    config, prompt = request.config, cache.with_padding(request.input_ids)
     batch, vocabulary = len(prompt), logits.shape[-1]
-    functions, values = scores.translate(request.processors, vocabulary)
+    links = list(map(scores.link_of, request.processors))
+    chain = scores.chain_of(links, np.full(batch, bool(config.do_sample)), vocabulary)
     ends = np.zeros(vocabulary, bool)
     for criterion in request.criteria:
         if type(criterion) is hf.EosTokenCriteria:
@@ -133,18 +134,17 @@ def _start(
     # Without end tokens, transformers lets a finished sequence run on beside the others.
     pads = any(hasattr(criterion, "eos_token_id") for criterion in request.criteria)
     pad = int(config._pad_token_tensor) if pads else -1
-    seen = torch.zeros(batch, vocabulary + 1, dtype=torch.bool)
-    seen = seen.scatter_(1, prompt.clamp(0, vocabulary), True)[:, :-1]
+    seen: Any = scores.seen_in(request.input_ids, request.processors, vocabulary)
     state = State(
         stored=None,
         cached=np.int64(cache.length),
         length=np.int64(prompt.shape[1]),
         token=np.zeros(batch, np.int64),
-        unfinished=np.ones(batch, bool),
-        seen=seen.numpy().copy(),
-        logits=host_view(logits).copy(),
+        unfinished=np.arange(batch) < len(request.input_ids),
+        seen=cache.with_padding(seen).numpy().copy(),
+        logits=host_view(cache.with_padding(logits)).copy(),
         scores=np.zeros((batch, vocabulary), np.float32),
     )
     seed = placement.agreed(draw_seed()) if config.do_sample or random else np.zeros(2, np.uint32)
-    settings = Settings(None, None, seed, ends, np.int64(pad), np.bool_(pads), values)
-    return Choice(functions, bool(config.do_sample)), state, settings
+    settings = Settings(None, None, seed, ends, np.int64(pad), np.bool_(pads), chain)
+    return state, settings

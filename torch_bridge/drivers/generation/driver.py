@@ -9,10 +9,11 @@ import torch
 from transformers import cache_utils as caches
 from transformers.generation import GenerationMixin
 
+from torch_bridge.drivers.generation.batching.manager import Batching
 from torch_bridge.drivers.generation.cache import FixedCache, holds_only_attention
 from torch_bridge.drivers.generation.decode import Request, decode, fits_device
 from torch_bridge.drivers.generation.loop import Unfit
-from torch_bridge.drivers.generation.shapes import SMALLEST_CACHE, Shapes, has_fixed_cache_support
+from torch_bridge.drivers.generation.shapes import Shapes, has_fixed_cache_support
 from torch_bridge.drivers.generation.stand_in import Run, StandIn
 from torch_bridge.drivers.generation.windows import counted_in_tensors
 from torch_bridge.errors import BridgeError
@@ -40,7 +41,7 @@ class _Encoder:
         return self._bridge_run.call_module(self._bridge_path, args, inputs, padding)
 
 
-class Driver(StandIn):
+class Driver(Batching, StandIn):
     """Gives each of transformers' loops a fixed cache, and replaces the commonest loop."""
 
     config: Any
@@ -64,7 +65,8 @@ class Driver(StandIn):
                 if first:  # With the model's own cache it either works, or raises the true error.
                     raise Unfit from error
                 raise
-        return kind(**converted(fields, jax.Array, lambda a: to_torch(a, device)), cache=cache)
+        fields = converted(fields, jax.Array, lambda a: cache.without_padding(to_torch(a, device)))
+        return kind(**fields, cache=cache)
 
     def get_encoder(self, *args: Any, **kwargs: Any) -> Any:
         """The encoder of an encoder-decoder, compiled."""
@@ -73,7 +75,8 @@ class Driver(StandIn):
         if args or kwargs or not self.config.is_encoder_decoder:
             return encoder
         pads = has_fixed_cache_support(model) and model.main_input_name == "input_ids"
-        return _Encoder(self._bridge_run, encoder, Shapes(model) if pads else None)
+        run = self._bridge_run
+        return _Encoder(run, encoder, Shapes(model, run.core.placement) if pads else None)
 
     def _valid_auto_compile_criteria(self, *args: Any, **kwargs: Any) -> bool:
         return False
@@ -98,6 +101,7 @@ class Driver(StandIn):
             request = Request(*own, streamer, kwargs)
             if synced_gpus or not fits_device(self._original, cache, request):
                 raise Unfit
+            cache.pad_batch(len(input_ids), kwargs)
             return decode(self, cache, request)
 
         loop = functools.partial(super()._sample, *own, synced_gpus, streamer)  # type: ignore[misc]
@@ -167,7 +171,7 @@ class Driver(StandIn):
         fresh = type(cache) is caches.DynamicCache and not hasattr(cache, "_is_user_defined")
         compilable = getattr(self, "_can_compile_fullgraph", False)
         if fresh and compilable and not holds_only_attention(cache):
-            size = Shapes(self).size(expected, SMALLEST_CACHE)
+            size = Shapes(self, self._bridge_run.core.placement).capacity(expected)
             return {"cache": caches.StaticCache(self.config, size)}
         self._bridge_run.slow_path(
             f"{type(self).__name__} cannot decode over a cache of fixed size here, so a program "

@@ -17,23 +17,28 @@ from torch_bridge.state.convert import copy_to_torch
 from torch_bridge.xla import signals, turns
 from torch_bridge.xla.mode import program_mode
 
+# transformers' methods for continuous batching.
+BATCHING = (
+    "continuous_batching_context_manager", "destroy_cached_continuous_batching_manager",
+    "generate_batch", "init_continuous_batching",
+)  # fmt: skip
 
-def generate(
-    core: Core, args: tuple[Any, ...], kwargs: dict[str, Any], lowers: bool = False
-) -> Any:
-    """What `model.generate(*args, **kwargs)` returns, in the kind of arrays that it is given.
 
-    With `lowers`, nothing runs, and the result is the list of the programs that would.
-    """
+def run_of(core: Core, lowers: bool = False) -> Run:
+    """With `lowers`, nothing runs, and `generate` gives the list of the programs that would."""
     turns.refuse_if_forked()
-    model = core.model
+    return Run(core, _drivers(core.model), [] if lowers else None)
+
+
+def generate(run: Run, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """What `model.generate(*args, **kwargs)` returns, in the kind of arrays that it is given."""
+    core, model, lowers = run.core, run.core.model, run.lowered is not None
     method = getattr(model, "generate", None)
     if not callable(method):
         raise BridgeError(
             f"{type(model).__name__} has no generate method. Wrap a model with a language-model "
             "head, such as one from AutoModelForCausalLM or AutoModelForSeq2SeqLM"
         )
-    run = Run(core, _drivers(model), [] if lowers else None)
     if lowers and not run.drivers:
         raise BridgeError("lower_generate is for transformers' models. Use lower() on the forward")
     if isinstance(method, types.MethodType) and method.__self__ is model:
@@ -57,6 +62,16 @@ def generate(
         return result
     with signals.held, program_mode():
         return converted(result, torch.Tensor, core.placement.argument)
+
+
+def batching(core: Core, name: str) -> Any:
+    """One of `BATCHING`, of the module or of the transformers model to which it passes that on."""
+    run = run_of(core)
+    path = next(iter(run.drivers), None)
+    if path is None or (path and hasattr(type(core.model), name)):
+        return getattr(core.model, name)
+    twin = run.stand_in(path)
+    return types.MethodType(getattr(type(twin), name), twin)
 
 
 def _as_tensor(value: Any) -> Any:

@@ -8,16 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from torch_bridge.capture.trace import ModelError, Trace
 from torch_bridge.drivers.generation.forward import cached_forward
-from torch_bridge.drivers.generation.scores import Progress
+from torch_bridge.drivers.generation.scores import choose
 from torch_bridge.drivers.generation.shapes import Names
+from torch_bridge.drivers.generation.step import Step
 from torch_bridge.errors import BridgeError, Untraceable
 from torch_bridge.ops.lowering import key_from_seed
 from torch_bridge.signature.arguments import Arguments
-from torch_bridge.signature.template import Builder
-from torch_bridge.stages import Call, Computation, Core, Donation, Program, Variant, execute, trace
+from torch_bridge.stages import Call, Core, Donation, Program, execute
 from torch_bridge.state.placement import Placement
+from torch_bridge.xla import passing
 from torch_bridge.xla.status import Condition, Status
 
 _INVALID = "the probabilities of the next token hold NaN or infinity, or all are zero"
@@ -50,14 +50,7 @@ class Settings(NamedTuple):
     ends: Any  # A mask of the end tokens.
     pad: Any
     pads: Any  # Whether finished sequences get `pad`.
-    processors: Any
-
-
-class Choice(NamedTuple):
-    """How tokens are chosen, as far as that shapes the program."""
-
-    processors: tuple[Any, ...]
-    samples: bool
+    chain: Any
 
 
 class _Places(NamedTuple):
@@ -70,23 +63,6 @@ class _Places(NamedTuple):
     stored: tuple[int, ...]
 
 
-class _Step(Variant):
-    """The model on one token, with the loops that have been built around it."""
-
-    limited, pads, has_other_way = False, False, True
-
-    def __init__(self, call: Call) -> None:
-        try:
-            super().__init__(trace(call, recovers=True))
-        except ModelError as failure:
-            raise Untraceable("the model cannot decode over a fixed cache") from failure
-        if self.trace.guesses or self.trace.writes or self.trace.effects:
-            raise Untraceable("the model needs Python between its steps")
-        weights = range(call.given, call.given + len(call.scan.tensors) + len(call.strays))
-        self.computation = call.core.compiler.computation(self.trace.graph, weights)
-        self.loops: dict[Any, Program] = {}
-
-
 class Loop:
     """Decodes from the arguments of `cached_forward` for one token, at one cache capacity."""
 
@@ -95,7 +71,7 @@ class Loop:
             self._call = call = Call(core, cached_forward, Arguments((), arguments))
             call.loose = ()
             try:
-                self._step: _Step = _Step.serve(call, lambda step: step)
+                self._step: Step = Step.serve(call, lambda step: step)
             except Untraceable:
                 raise Unfit from None
         self.random = self._step.computation.random
@@ -104,20 +80,22 @@ class Loop:
         stored = tuple(sources[id(array)] for pair in arguments["stored"] for array in pair)
         self._places = _Places(token, mask, positions, sources[id(arguments["length"])], stored)
 
-    def run(self, choice: Choice, state: State, settings: Settings) -> tuple[State, Any]:
+    def run(self, state: State, settings: Settings) -> tuple[State, Any]:
         """Take up to `settings.steps` steps. Gives the new state and the chosen tokens."""
         call, lend = self._call, self._call.core.placement.lend
         with call.core.locked():
-            program = self.program(choice, state, settings)
+            program = self.program(state, settings)
+            with passing.permitted(call.core.lock, bool):
+                call.core.compiler.executable(program)
             state = jax.tree.map(lambda x, to: lend(x, to.sharding), state, program.inputs[State])
             state, tokens, count = execute(call, program, {State: state, Settings: settings})
             return state, np.array(tokens)[: int(count)].T
 
-    def program(self, choice: Choice, state: State, settings: Settings) -> Program:
-        """The loop for this way of choosing tokens. The caller has locked the core."""
+    def program(self, state: State, settings: Settings) -> Program:
+        """The loop. The caller has locked the core."""
         call, step, places = self._call, self._step, self._places
-        key = choice, settings.ends.shape, state.seen.shape
-        if key not in step.loops:
+        key = state.seen.shape
+        if key not in step.programs:
             whole = call.core.placement.whole
             own = {number: call.spec(number) for number in (places.cached, *places.stored)}
             inputs = call.structs(step.computation.inputs | own)
@@ -125,31 +103,29 @@ class Loop:
             small = jax.tree.map(lambda struct: struct.update(sharding=whole), small)
             inputs[State] = small[0]._replace(stored=[inputs.pop(n) for n in places.stored])
             inputs[Settings] = small[1]
-            forward = functools.partial(_forward, step.computation, step.trace, places)
+            forward = functools.partial(_forward, step, places)
             program = Program(
-                functools.partial(_decode, forward, choice, call.core.placement),
+                functools.partial(_decode, forward, call.core.placement),
                 step.computation.target, inputs, whole, donations=[Donation(State, 0)],
                 in_place=True, name="decode",
             )  # fmt: skip
-            step.loops[key] = call.core.compiler.shared(program, step.computation, key, places)
-        return step.loops[key]
+            step.programs[key] = call.core.compiler.shared(program, step.computation, key, places)
+        return step.programs[key]
 
 
-def _decode(
-    forward: Any, choice: Choice, placement: Placement, given: Any, _: Any, status: Status
-) -> list[Any]:
+def _decode(forward: Any, placement: Placement, given: Any, _: Any, status: Status) -> list[Any]:
     """The state after a run, the tokens that it chose, and their number."""
     state, settings = given[State], given[Settings]
 
-    def choose(state: State, tokens: Any, count: Any, inner: Status) -> Any:
-        state, valid = _choose(choice, state, settings)
+    def advance(state: State, tokens: Any, count: Any, inner: Status) -> Any:
+        state, valid = _choose(state, settings)
         inner.require(Condition(_INVALID, "sampling", BridgeError), valid)
         return state, tokens.at[count].set(state.token), count + 1, inner.array()
 
     def step(carry: Any) -> Any:
         (now, tokens, count, _), inner = carry, status.inner()
         key = jax.random.fold_in(key_from_seed(settings.seed), 2 * now.length + 1)
-        return choose(forward(now, given, key, inner), tokens, count, inner)
+        return advance(forward(now, given, key, inner), tokens, count, inner)
 
     def goes_on(carry: Any) -> Any:
         now, _, _, code = carry
@@ -159,7 +135,7 @@ def _decode(
     small = state._replace(stored=None), tokens, np.int32(0)
     begun, *rest = lax.cond(
         settings.begins,
-        lambda: choose(*small, status.inner()),
+        lambda: advance(*small, status.inner()),
         lambda: (*small, status.inner().array()),
     )
     last, *chosen, code = lax.while_loop(
@@ -170,9 +146,8 @@ def _decode(
 
 
 def _forward(
-    computation: Computation, trace: Trace, places: _Places, state: State, fixed: Any, key: Any,
-    status: Status,
-) -> State:  # fmt: skip
+    step: Step, places: _Places, state: State, fixed: Any, key: Any, status: Status
+) -> State:
     """Show the model the newest token. `fixed` has the inputs of the run's first step."""
     given, first = fixed | dict(zip(places.stored, state.stored)), fixed[places.cached]
     given.update({places.token: state.token[:, None], places.cached: state.cached})
@@ -182,9 +157,7 @@ def _forward(
         positions = jnp.arange(given[places.mask].shape[-1])
         generated = (first <= positions) & (positions <= state.cached)
         given[places.mask] = jnp.where(generated, 1, given[places.mask])
-    outputs = computation(given, key, status)
-    results = [outputs[result.position] for result in trace.results]
-    (_, fields), stored, _ = Builder(results, trace.code, lambda _: None).build(trace.template)
+    (_, fields), stored, _ = step(given, key, status)
     return state._replace(
         stored=[array for pair in stored for array in pair],
         cached=state.cached + 1,
@@ -192,18 +165,12 @@ def _forward(
     )
 
 
-def _choose(choice: Choice, state: State, settings: Settings) -> tuple[State, Any]:
+def _choose(state: State, settings: Settings) -> tuple[State, Any]:
     """The state with a token chosen from its logits, and whether there was one to choose."""
-    scores = state.logits[:, -1].astype(np.float32)
-    for process, values in zip(choice.processors, settings.processors):
-        scores = process(scores, Progress(state.length, state.seen), *values)
-    valid: Any = True
-    if choice.samples:
-        key = jax.random.fold_in(key_from_seed(settings.seed), 2 * state.length)
-        token = jax.random.categorical(key, scores)
-        valid = (scores < np.inf).all() & (scores > -np.inf).any(1).all()
-    else:
-        token = jnp.argmax(scores, 1)
+    key = jax.random.fold_in(key_from_seed(settings.seed), 2 * state.length)
+    token, scores, valid = choose(
+        settings.chain, state.logits[:, -1], key, state.length, state.seen
+    )
     token = jnp.where(state.unfinished | ~settings.pads, token, settings.pad).astype(
         state.token.dtype
     )
@@ -213,4 +180,4 @@ def _choose(choice: Choice, state: State, settings: Settings) -> tuple[State, An
         unfinished=state.unfinished & ~settings.ends[token],
         seen=state.seen.at[jnp.arange(len(token)), token].set(True, mode="drop"),
         scores=scores,
-    ), valid
+    ), valid.all()

@@ -1,15 +1,21 @@
 """What generation may assume of a transformers model, and how it pads that model's inputs."""
 
+import functools
 import inspect
+import itertools
 from typing import Any, NamedTuple
 
 import torch
 
 from torch_bridge.drivers.calling.calls import Padding
+from torch_bridge.drivers.generation.room import capacity_for
 from torch_bridge.ir.sizes import bucket
+from torch_bridge.state.placement import Placement
 
 SHORTEST_PROMPT = 32
-SMALLEST_CACHE = 128
+CHUNK = 512  # The most tokens of a prompt that are read at once.
+_NARROWEST_ENCODING = 128
+_ROW_STEP = 16
 _SHORT_DECODER_PROMPT = 8  # A start token and a few task tokens: the same from call to call.
 _STRETCHING_ROPES = ("dynamic", "linear", "yarn")
 
@@ -36,7 +42,8 @@ def wants_details(inputs: dict[str, Any]) -> bool:
 class Shapes:
     """The conventions and limits of one model."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, placement: Placement) -> None:
+        self._model, self._shards = model, getattr(placement, "batch_shards", 1)
         self.has_encoder = model.config.is_encoder_decoder
         prefix = "decoder_" if self.has_encoder else ""
         self.names = Names(*(prefix + n for n in ("input_ids", "attention_mask", "position_ids")))
@@ -50,14 +57,70 @@ class Shapes:
         )
         limit = next((n for n in limits if isinstance(n, int) and n > 0), None)
         self.positions: int | None = None if stretches else limit
+        ropes = [rope, *rope.values()] if isinstance(rope, dict) else []
+        kinds = {one.get("rope_type") for one in ropes if isinstance(one, dict)}
+        self._looks_ahead = bool(kinds & {"dynamic", "longrope"}) or _is_bidirectional(config)
         self._per_token = {self.names.tokens: 1, self.names.positions: -1}
         if not self.has_encoder:
             self._per_token |= {"inputs_embeds": 1, "token_type_ids": -1}
 
-    def size(self, needed: int, smallest: int, wanted: int = 0) -> int:
-        """A bucket for `wanted` positions, at least `needed`, within the model's if possible."""
-        size = bucket(max(needed, wanted), smallest)
+    def _within(self, needed: int, size: int) -> int:
         return min(size, self.positions) if self.positions and needed <= self.positions else size
+
+    def capacity(self, needed: int, wanted: int = 0) -> int:
+        """A size for `wanted` positions, at least `needed`, within the model's if it can."""
+        return self._within(needed, capacity_for(max(needed, wanted)))
+
+    @functools.cached_property
+    def _may_recut(self) -> bool:
+        """Whether nobody would notice more rows, or a prompt in parts. A hook would."""
+        hooked = (m._forward_hooks or m._forward_pre_hooks for m in self._model.modules())
+        return self._takes_mask and not self.has_encoder and not any(hooked)
+
+    def is_plain(self, inputs: dict[str, Any]) -> bool:
+        """Whether the inputs are rows of tokens, of which only the last logits are wanted."""
+        positions = inputs.get(self.names.positions)
+        return (
+            self.is_text_only(inputs)
+            and not wants_details(inputs)
+            and inputs.get("token_type_ids") is None
+            and inputs.get("logits_to_keep", 1) == 1
+            and (positions is None or positions.ndim == 2)
+        )
+
+    def rows(self, batch: int) -> int:
+        """The size to which a plain batch is padded."""
+        shards = 1 if batch % self._shards else self._shards
+        each = batch // shards
+        padded = shards * min(bucket(each), -(-each // _ROW_STEP) * _ROW_STEP)
+        return padded if padded == batch or self._may_recut else batch
+
+    def splits(self, count: int) -> bool:
+        """Whether a plain prompt is read in chunks."""
+        return count > CHUNK and not self._looks_ahead and self._may_recut
+
+    def chunks(self, inputs: dict[str, Any], length: int) -> list[dict[str, Any]]:
+        """The inputs in parts, after `length` tokens. Only the first part is not a whole chunk."""
+        count, parts = self.tokens(inputs).shape[1], []
+        if not (self.splits(count) and self.is_plain(inputs)):
+            return [inputs]
+        for start, stop in itertools.pairwise(
+            [0, *range(count % CHUNK or CHUNK, count + 1, CHUNK)]
+        ):
+            spans = dict.fromkeys(self._per_token, slice(start, stop))
+            spans[self.names.mask] = slice(length + stop)
+            cut = {n: inputs[n][:, span] for n, span in spans.items() if inputs.get(n) is not None}
+            parts.append(inputs | cut)
+        return parts
+
+    def prompt_lengths(self, longest: int) -> list[int]:
+        """One for each program that reads a prompt, in sequences of at most `longest` tokens."""
+        lengths = [1, 2]
+        while not self.splits(lengths[-1]):
+            lengths.append(bucket(lengths[-1], SHORTEST_PROMPT) + 1)
+            if lengths[-1] > longest - (not self.has_encoder):
+                return lengths[:-1]
+        return lengths
 
     def tokens_name(self, inputs: dict[str, Any]) -> str:
         """Which input has the new tokens or their embeddings."""
@@ -91,7 +154,7 @@ class Shapes:
         plain = isinstance(encoded, dict) and list(encoded) == ["last_hidden_state"]
         if self._encodes_text and plain and not wants_details(inputs):
             states = encoded["last_hidden_state"]
-            width = bucket(states.shape[1], SMALLEST_CACHE)
+            width = bucket(states.shape[1], _NARROWEST_ENCODING)
             _extend_mask(inputs, "attention_mask", states, states.shape[1], width)
             inputs["encoder_outputs"] = type(encoded)(last_hidden_state=_extended(states, width))
         return dict(sorted(inputs.items()))
@@ -106,8 +169,14 @@ class Shapes:
         tensors = {name for name, value in inputs.items() if isinstance(value, torch.Tensor)}
         if tensors - {"attention_mask"} != {"input_ids"}:
             return None
-        size = self.size(inputs["input_ids"].shape[1], SHORTEST_PROMPT)
+        count = inputs["input_ids"].shape[1]
+        size = self._within(count, bucket(count, SHORTEST_PROMPT))
         return {id(inputs[name]): (-1, size) for name in tensors}
+
+
+def _is_bidirectional(config: Any) -> bool:
+    both_ways = getattr(config, "use_bidirectional_attention", False)
+    return bool(both_ways) or not getattr(config, "is_causal", True)
 
 
 def _extended(tensor: torch.Tensor, size: int) -> torch.Tensor:

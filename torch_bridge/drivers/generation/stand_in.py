@@ -32,6 +32,7 @@ class Run:
     drivers: dict[str, type]  # The classes of the stand-ins for transformers models, by path.
     lowered: list[jax.stages.Lowered] | None = None  # If programs are only lowered, to go here.
     calls: int = 0
+    least_capacity: int = 0  # Of the cache.
 
     def call(
         self, method: Any, args: tuple[Any, ...], kwargs: Any, padding: Padding | None = None

@@ -1,0 +1,1 @@
+"""Continuous batching: transformers schedules requests and pages, and we run the steps."""
