@@ -12,7 +12,8 @@ from torch_bridge.ops.registry import Context, rule
 from torch_bridge.targets import Kernel
 
 _ROWS_BY_ROWS = ((1,), (1,)), ((), ())
-_FEW_ROWS, _LARGE, _PARTS = 32, 2**16, 16
+_FEW_ROWS, _PARTS = 32, 16
+_LARGE, _HUGE = 2**16, 2**25  # The elements of a weight.
 
 
 def _plus_column(y: Array, bias: Array | None) -> Array:
@@ -29,7 +30,8 @@ def linear(ctx: Context, x: Array, weight: Array, bias: Array | None, rows: bool
         x = lax.pad(x, cast(0, x.dtype), [(0, -count % 16 if count > 16 else 0, 0), (0, 0, 0)])
         y = lax.optimization_barrier(contract(ctx, weight, x, _ROWS_BY_ROWS))
         return _plus_column(y, bias).T[:count]
-    if is_large and count == 1 and len(weight) % _PARTS == 0 and ctx.target.mesh is None:
+    has_parts = is_large and weight.size <= _HUGE and len(weight) % _PARTS == 0
+    if has_parts and count == 1 and ctx.target.mesh is None:
         # Each thread then reads its own rows of the weight from end to end.
         parts, each = weight.reshape(_PARTS, -1, x.shape[1]), lax.broadcast(x[0], (_PARTS,))
         y = contract(ctx, parts, each, (((2,), (1,)), ((0,), (0,)))).reshape(1, -1)
