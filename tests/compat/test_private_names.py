@@ -21,6 +21,7 @@ from torch_bridge.compat import (  # noqa: F401
     torch_quantized,
     torch_symbolic,
     torch_transforms,
+    transformers_batching,
     transformers_private,
 )
 

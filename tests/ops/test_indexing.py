@@ -4,8 +4,11 @@ import hypothesis
 import pytest
 import torch
 import torch.nn.functional as F
+from helpers import Lambda, same
 from hypothesis import strategies as st
 from rule_cases import NAN, both_raise, bridged, cases, few_examples, floats, matches
+
+from torch_bridge import JittableModule
 
 t = torch.tensor
 CUBE, TABLE = floats(3, 4, 5), floats(4, 3)
@@ -111,3 +114,21 @@ def test_gradient_of_a_masked_write(function, args):
     fast = bridged(function)
     for mask in t([[True, False, True, False], [False, True, False, True]]):
         torch.testing.assert_close(gradients(fast, mask), gradients(function, mask))
+
+
+@pytest.mark.parametrize(("shape", "dim"), [((1, 3, 5, 2), 2), ((4, 1), 0), ((2, 1, 3), 2)])
+def test_one_slice_is_written_beside_an_axis_of_one(shape, dim):
+    def body(m, x, index, new):
+        return x.index_copy(dim, index, new).sin()
+
+    def gradients(call, position):
+        x, new = base.clone().requires_grad_(), part.clone().requires_grad_()
+        y = call(x, torch.tensor([position]), new)
+        return y, torch.autograd.grad(y.sum(), (x, new))
+
+    base, model = torch.randn(shape), Lambda(body)
+    part, fast = torch.randn_like(base.narrow(dim, 0, 1)), JittableModule(model)
+    for position in (0, shape[dim] - 1):
+        same(gradients(fast, position), gradients(model, position))
+    with pytest.raises(IndexError):
+        gradients(fast, shape[dim])
