@@ -170,7 +170,7 @@ def test_every_form_of_a_product(rows, stored):
     def body(m, x):
         return m.layer(x) if stored == "rows" else torch.addmm(m.layer.bias, x, m.layer.weight)
 
-    agree(*pair(Lambda(body, layer=nn.Linear(160, 160))), torch.randn(rows, 160))
+    agree(*pair(Lambda(body, layer=nn.Linear(256, 256))), torch.randn(rows, 256))
 
 
 @pytest.mark.parametrize(

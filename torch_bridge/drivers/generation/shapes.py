@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from torch_bridge.compat.torch_private import GLOBAL_HOOKS, HOOKS
 from torch_bridge.drivers.calling.calls import Padding
 from torch_bridge.drivers.generation.room import capacity_for
 from torch_bridge.ir.sizes import bucket
@@ -74,8 +75,9 @@ class Shapes:
     @functools.cached_property
     def _may_recut(self) -> bool:
         """Whether nobody would notice more rows, or a prompt in parts. A hook would."""
-        hooked = (m._forward_hooks or m._forward_pre_hooks for m in self._model.modules())
-        return self._takes_mask and not self.has_encoder and not any(hooked)
+        own = (getattr(module, name) for module in self._model.modules() for name in HOOKS)
+        is_hooked = any(GLOBAL_HOOKS.values()) or any(own)
+        return self._takes_mask and not self.has_encoder and not is_hooked
 
     def is_plain(self, inputs: dict[str, Any]) -> bool:
         """Whether the inputs are rows of tokens, of which only the last logits are wanted."""

@@ -113,7 +113,8 @@ def _twin(module: nn.Module, visit: _Visit, made: list[Any]) -> nn.Module:
         members[name] = value
     members.pop(torch_private.COMPILED_CALL, None)
     children = {
-        name: m if m is None else _twin(m, visit, made) for name, m in twin._modules.items()
+        name: m if m is None else _twin(m, visit, made)
+        for name, m in torch_private.children_of(twin).items()
     }
     members.update(_modules=children, _bridge_visit=visit)
     made.append((twin, list(members.values())))
