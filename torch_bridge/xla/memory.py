@@ -28,6 +28,12 @@ def planned_bytes(compiled: jax.stages.Compiled) -> int:
     return int(plan.temp_size_in_bytes + plan.output_size_in_bytes - plan.alias_size_in_bytes)
 
 
+def shard_bytes(arrays: Any) -> int:
+    """What a tree of arrays, or of their structs, takes on each device."""
+    leaves = jax.tree.leaves(arrays)
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
+
+
 def is_exhaustion(error: Exception) -> bool:
     """Whether an error of XLA's says that memory ran out."""
     return "RESOURCE_EXHAUSTED" in str(error) or "out of memory" in str(error).lower()

@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import gc
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,7 +12,7 @@ from jax.errors import JaxRuntimeError
 
 from torch_bridge.xla import residents
 from torch_bridge.xla.executable import Executable
-from torch_bridge.xla.memory import Memory, is_exhaustion, out_of_memory
+from torch_bridge.xla.memory import Memory, is_exhaustion, out_of_memory, shard_bytes
 
 MOST_IN_FLIGHT = 2  # One runs and the next is queued, so the device never idles.
 _SMALL = 2**16  # The elements of a result that may be kept alive to tell when its run has ended.
@@ -100,7 +99,7 @@ class Runner:
     def _spare(self, state: Sequence[Any], planned: int) -> Callable[[], Any] | None:
         """Copies the state: beside itself if that leaves ample room, or else to the host."""
         layouts = jax.tree.map(lambda array: array.sharding, state)
-        size = sum(map(_shard_bytes, jax.tree.leaves(state)))
+        size = shard_bytes(state)
         places = [layouts] if self.memory.shortage(2 * (size + planned)) is None else []
         with contextlib.suppress(ValueError):  # The platform has no such memory.
             if not self.memory.on_host and self.memory.host().shortage(2 * size) is None:
@@ -127,10 +126,6 @@ def _marker(state: list[Any], outputs: list[Any]) -> jax.Array | None:
             found = array
     found = next(iter(state), None) if found is None else found
     return None if found is None else _after(found)
-
-
-def _shard_bytes(array: jax.Array) -> int:
-    return math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize
 
 
 def _has_value(array: Any) -> bool:

@@ -15,6 +15,7 @@ from torch_bridge.drivers.generation.shapes import Shapes
 from torch_bridge.errors import BridgeError
 from torch_bridge.ir.sizes import bucket
 from torch_bridge.stages import Core, Program
+from torch_bridge.xla.memory import shard_bytes
 
 _REQUESTS, _BATCH_TOKENS = 64, 512  # In one step, by default.
 _LEAST_CACHE, _USUAL_LENGTH = 2**14, 2**13  # Tokens.
@@ -78,7 +79,7 @@ class Manager(hf.Manager):
         if self.batch_processor is not None:
             return super()._get_batch_processor()
         pages = self._pages()
-        if shortage := self._core.runner.memory.shortage(pages.bytes_per_device):
+        if shortage := self._core.runner.memory.shortage(shard_bytes(pages.structs)):
             raise BridgeError(
                 f"the cache does not fit. {shortage}. Lower num_blocks or page_size, or use a mesh"
             )
@@ -105,7 +106,7 @@ class Manager(hf.Manager):
         wanted = max(each * settings.max_requests_per_batch, _LEAST_CACHE // settings.page_size)
         settings.num_blocks = bucket(wanted)
         while settings.num_blocks > 1 and core.runner.memory.shortage(
-            int(pages().bytes_per_device / settings.max_memory_percent)
+            int(shard_bytes(pages().structs) / settings.max_memory_percent)
         ):
             settings.num_blocks = settings.num_blocks * 3 // 4
         return pages()

@@ -75,12 +75,6 @@ class Pages(PagedCache):
         dtype = exact_dtype(one.dtype)
         return tuple(jax.ShapeDtypeStruct(shape, dtype, sharding=sharding) for shape in shapes)
 
-    @property
-    def bytes_per_device(self) -> int:
-        """What the arrays take."""
-        structs = jax.tree.leaves(self.structs)
-        return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in structs)
-
     def allocate(self) -> None:
         """Make the arrays."""
         with self._core.locked():
