@@ -7,11 +7,11 @@ import statistics
 import time
 from typing import Any, NamedTuple
 
-import psutil
 import torch
 from transformers import ContinuousBatchingConfig, GenerationConfig
 
 import torch_bridge as tb
+from benchmarks.timing import resident_megabytes
 
 CONCURRENT = 16
 _LONGEST_PROMPT, _LONGEST_ANSWER = 256, 128
@@ -107,5 +107,5 @@ def endure(model: Any, text: list[int], total: int) -> dict[str, Any]:
         for _ in range(10):
             requests = [mixed(draw, text, 32) for _ in range(-(-total // 10))]
             serve(manager, [one._replace(options=draw.choice(_SAMPLING)) for one in requests])
-            megabytes.append(round(psutil.Process().memory_info().rss / 2**20))
+            megabytes.append(round(resident_megabytes()))
     return {"programs": before, "compiles": fast.stats.compiles - before, "megabytes": megabytes}

@@ -7,7 +7,6 @@ import os
 import tempfile
 import warnings
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -66,11 +65,9 @@ ENGINES: dict[str, Callable[..., Call]] = {
 }
 
 
-def _resident_megabytes() -> float:
+def _held_megabytes() -> float:
     gc.collect()
-    statm = Path("/proc/self/statm")
-    pages = int(statm.read_text().split()[1]) if statm.exists() else 0
-    return pages * os.sysconf("SC_PAGE_SIZE") / 2**20
+    return timing.resident_megabytes()
 
 
 def _serve(pipe: Any, engine: str, workload: str, device: str, cache: str) -> None:
@@ -83,7 +80,7 @@ def _serve(pipe: Any, engine: str, workload: str, device: str, cache: str) -> No
     try:
         model, x = (part.to(device) for part in workloads.build(workload))
         made: list[Any] = []
-        before = _resident_megabytes()
+        before = _held_megabytes()
 
         def first() -> None:
             made.append(ENGINES[engine](model, x))
@@ -94,7 +91,7 @@ def _serve(pipe: Any, engine: str, workload: str, device: str, cache: str) -> No
         while calls := pipe.recv():
             made[0](x)
             pipe.send([timing.seconds(lambda: made[0](x)) for _ in range(calls)])
-        pipe.send({"peak_mb": timing.peak_megabytes(), "added_mb": _resident_megabytes() - before})
+        pipe.send({"peak_mb": timing.peak_megabytes(), "added_mb": _held_megabytes() - before})
     except Exception as error:  # A peer that cannot run a model is a result too.
         pipe.send({"error": f"{type(error).__name__}: {error}".splitlines()[0][:200]})
 

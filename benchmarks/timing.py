@@ -93,6 +93,13 @@ def _best(calls: Any) -> float:
     return min(times)
 
 
+def resident_megabytes() -> float:
+    """The memory that this process has now."""
+    statm = Path("/proc/self/statm")
+    pages = int(statm.read_text().split()[1]) if statm.exists() else 0
+    return pages * os.sysconf("SC_PAGE_SIZE") / 2**20
+
+
 def peak_megabytes() -> float:
     """The most memory that this process has held."""
     status = Path("/proc/self/status")
