@@ -35,6 +35,11 @@ class Placement:
         self._sharding = SingleDeviceSharding(device)
 
     @property
+    def batch_shards(self) -> int:
+        """The number of parts of a batch."""
+        return 1
+
+    @property
     def whole(self) -> Sharding:
         """The layout of a value that is not split."""
         return self.state_sharding(None, ())

@@ -44,7 +44,7 @@ class Shapes:
     """The conventions and limits of one model."""
 
     def __init__(self, model: Any, placement: Placement) -> None:
-        self._model, self._shards = model, getattr(placement, "batch_shards", 1)
+        self._model, self._shards = model, placement.batch_shards
         self.has_encoder = model.config.is_encoder_decoder
         prefix = "decoder_" if self.has_encoder else ""
         self.names = Names(*(prefix + n for n in ("input_ids", "attention_mask", "position_ids")))

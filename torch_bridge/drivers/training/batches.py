@@ -22,7 +22,7 @@ def examples(call: Call, parts: int, placement: Placement) -> list[int]:
             f"accumulate={parts} cannot cut a batch of {size} into equal parts. The batch's size "
             "is the length of the first tensor among the arguments"
         )
-    shards = getattr(placement, "batch_shards", 1)
+    shards = placement.batch_shards
     if lengths and all(length % shards for length in (lengths | tops).values()):
         raise BridgeError(
             f"a batch of {size} does not divide among {shards} devices. Use a multiple of "

@@ -64,7 +64,7 @@ def named_tensors(model: torch.nn.Module, method: Any, arguments: Arguments) -> 
 
 def divisible(size: int, placement: Placement) -> int:
     """The next size of a batch that divides among a mesh's devices."""
-    return size + -size % getattr(placement, "batch_shards", 1)
+    return size + -size % placement.batch_shards
 
 
 def _takes_any(model: torch.nn.Module, names: Container[str]) -> bool:
