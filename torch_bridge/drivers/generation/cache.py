@@ -65,7 +65,8 @@ class FixedCache(caches.Cache):
         self._kinds = tuple(_KINDS[type(layer)] for layer in self._layers)
         self.length = self.capacity = int(own.get_seq_length())
         self._planned = self._prompt_end = 0
-        self._sliding, self._window = Room(0, self.length), _window_of(model, self._layers)
+        self._sliding = Room(0, self.length)
+        self._window = _window_of(model) if "sliding" in self._kinds else None
         self._rows: torch.Tensor | None = None  # For a padded batch, the row that each repeats.
         self.has_run = False
         self.prefilled: Any = None  # The prompt's outputs, while no loop has gone on from them.
@@ -257,15 +258,14 @@ class FixedCache(caches.Cache):
         """Nothing is ever dropped, so any token can be cropped."""
 
 
-def _window_of(model: Any, layers: Any) -> int | None:
+def _window_of(model: Any) -> int | None:
     """The longest sliding window, if the model takes masks that were made for it beforehand."""
     config = model.config.get_text_config(decoder=True)
     takes_masks = getattr(model, "_can_compile_fullgraph", False) and not config.is_encoder_decoder
     takes_positions = "position_ids" in inspect.signature(model.forward).parameters
     if not (takes_masks and takes_positions) or getattr(config, "attention_chunk_size", None):
         return None
-    slides = any(_KINDS[type(layer)] == "sliding" for layer in layers)
-    return getattr(config, "sliding_window", None) if slides else None
+    return getattr(config, "sliding_window", None)
 
 
 @jax.jit

@@ -41,7 +41,7 @@ def fits_device(model: Any, cache: FixedCache, request: Request) -> bool:
     return (
         all(owner.partition(".")[0] in _REGULAR for owner in owners)
         and scores.are_known(request.processors)
-        and scores.seen_in(request.input_ids, request.processors, 1) is not None
+        and scores.fit_one_table(request.input_ids, request.processors)
         and cache.shapes.is_text_only(kwargs)
         and not wants_details(kwargs)
         and kwargs.get("logits_to_keep", 1) == 1
@@ -134,7 +134,7 @@ def _start(
     # Without end tokens, transformers lets a finished sequence run on beside the others.
     pads = any(hasattr(criterion, "eos_token_id") for criterion in request.criteria)
     pad = int(config._pad_token_tensor) if pads else -1
-    seen: Any = scores.seen_in(request.input_ids, request.processors, vocabulary)
+    seen = scores.seen_in(request.input_ids, request.processors, vocabulary)
     state = State(
         stored=None,
         cached=np.int64(cache.length),

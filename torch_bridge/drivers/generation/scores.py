@@ -157,19 +157,22 @@ def are_known(processors: Sequence[Any]) -> bool:
     return known and len(processors) <= _MOST_LINKS
 
 
-def seen_in(
-    prompt: torch.Tensor, processors: Sequence[Any], vocabulary: int
-) -> torch.Tensor | None:
-    """The tokens of each row that a repetition penalty counts, or None if one table won't do."""
+def _ignored(processors: Sequence[Any]) -> list[torch.Tensor]:
+    """For each repetition penalty a column: the tokens that it skips, such as padding."""
     penalties = [p for p in processors if type(p) is hf.RepetitionPenaltyLogitsProcessor]
-    skips = [getattr(p, "prompt_ignore_length", None) for p in penalties]  # Such as padding.
-    ignored = torch.as_tensor(skips[0] if skips and skips[0] is not None else 0).cpu().view(-1, 1)
-    if (
-        len(penalties) > 1
-        or len(ignored) not in (1, len(prompt))
-        or ignored.max() > prompt.shape[1]
-    ):
-        return None
+    skips = [getattr(p, "prompt_ignore_length", None) for p in penalties]
+    return [torch.as_tensor(0 if skip is None else skip).cpu().view(-1, 1) for skip in skips]
+
+
+def fit_one_table(prompt: torch.Tensor, processors: Sequence[Any]) -> bool:
+    """Whether `seen_in` serves all the repetition penalties."""
+    ignored, rows, length = _ignored(processors), len(prompt), prompt.shape[1]
+    return len(ignored) <= 1 and all(len(x) in (1, rows) and x.max() <= length for x in ignored)
+
+
+def seen_in(prompt: torch.Tensor, processors: Sequence[Any], vocabulary: int) -> torch.Tensor:
+    """The tokens of each row that a repetition penalty counts."""
+    ignored = next(iter(_ignored(processors)), 0)
     counted = prompt.cpu().long().clamp(0, vocabulary)
     counted = counted.masked_fill(torch.arange(prompt.shape[1]) < ignored, vocabulary)
     seen = torch.zeros(len(prompt), vocabulary + 1, dtype=torch.bool)
