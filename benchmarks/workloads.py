@@ -84,6 +84,14 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
         MainOutput(nn.LSTM(256, 256, 2, batch_first=True)),
         torch.randn(8, 128, 256),
     ),
+    "gru_1x256": lambda: (
+        MainOutput(nn.GRU(128, 384, 2, batch_first=True, bidirectional=True)),
+        torch.randn(1, 256, 128),
+    ),
+    "wav2vec2_2s": lambda: (
+        MainOutput(hf.Wav2Vec2Model(hf.Wav2Vec2Config()), return_dict=False),
+        torch.randn(1, 32000),
+    ),
 }
 
 

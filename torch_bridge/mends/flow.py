@@ -33,7 +33,7 @@ def is_fusible(equation: Any) -> bool:
     """Whether XLA may compute an equation's results inside those that use them."""
     name = equation.primitive.name
     apart = name in ("dot_general", "conv_general_dilated", "sort", "top_k", "fft", "pallas_call")
-    return not apart and name not in ("while", "scan")
+    return not apart and name not in ("while", "scan", "torch_bridge_kernel")
 
 
 class Flow:

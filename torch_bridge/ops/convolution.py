@@ -57,7 +57,8 @@ def convolve(
     dilation: Sequence[int], groups: int, spread: Sequence[int] | None = None,
 ) -> Array:  # fmt: skip
     """[batch, *space, channels] with a kernel [*space, in, out]. `spread` dilates the input."""
-    if ctx.has(Kernel.CONVOLUTION_BY_SLICES) and spread is None:
+    is_native = ctx.target.is_native(x.dtype) and (groups == 1 or x.ndim <= 4)
+    if ctx.has(Kernel.CONVOLUTION_BY_SLICES) and spread is None and not is_native:
         geometry = stride, [low for low, _ in padding], dilation
         if (result := _by_slices(ctx, x, kernel, geometry, groups)) is not None:
             return result
@@ -83,6 +84,7 @@ def _convolution(
     space = tuple(range(2, rank + 2))
     x = lax.transpose(x, (0, *space, 1))
     slices = ctx.has(Kernel.CONVOLUTION_BY_SLICES) and ctx.target.mesh is None
+    slices = slices and not ctx.target.is_native(x.dtype)
     windows = windows_of(x, weight.shape[2:], stride, padding, dilation) if slices else []
     places = x.shape[0] * math.prod(window.count for window in windows)
     if transposed:

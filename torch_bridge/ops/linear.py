@@ -24,6 +24,7 @@ def linear(ctx: Context, x: Array, weight: Array, bias: Array | None, rows: bool
     """`x @ weight + bias`, where the weight is [out, in] if `rows` and else [in, out]."""
     count = x.shape[0]
     is_large = ctx.has(Kernel.FEW_ROWS) and rows and weight.size >= _LARGE
+    is_large = is_large and not ctx.target.is_native(weight.dtype)
     if is_large and 1 < count <= _FEW_ROWS:
         # XLA packs the right factor on each call, so that had better be the small one. Without
         # the barrier it would swap them back.

@@ -23,6 +23,7 @@ from torch_bridge.passes.editing import (
     is_pointwise,
     shape,
 )
+from torch_bridge.targets import Target
 
 aten = torch.ops.aten
 _PER_CHANNEL = [
@@ -49,8 +50,8 @@ def _turned(spec: Spec) -> Spec:
 
 
 class _Rewriter:
-    def __init__(self, fixed: set[fx.Node]) -> None:
-        self._fixed = fixed
+    def __init__(self, fixed: set[fx.Node], target: Target) -> None:
+        self._fixed, self._target = fixed, target
         self._last: dict[fx.Node, fx.Node] = {}  # Nodes that are a permutation of one of these.
 
     def visit(self, node: fx.Node) -> None:
@@ -80,10 +81,11 @@ class _Rewriter:
         rank = len(spec.shape)
         args: Any = node.args
         if calls(node, aten.convolution.default) and not args[6] and 0 not in shape(args[0]):
-            places = math.prod(spec.shape[:-1])
-            if args[1] not in self._fixed and keeps_kernel(shape(args[1]), places, args[8]):
+            places, is_native = math.prod(spec.shape[:-1]), self._target.is_native(spec.dtype)
+            is_free = is_native or args[1] in self._fixed  # To rearrange the kernel.
+            if not is_free and keeps_kernel(shape(args[1]), places, args[8]):
                 return None
-            return convolve(edit, spec, self._operand(edit, args[0], rank), *args[1:])
+            return convolve(edit, is_native, spec, self._operand(edit, args[0], rank), *args[1:])
         if not any(n in self._last and len(shape(n)) == rank for n in node.all_input_nodes):
             return None
         if is_pointwise(node):
@@ -115,9 +117,9 @@ class _Rewriter:
         return None
 
 
-def channels_last(graph: fx.Graph, weights: Container[Any]) -> fx.Graph:
+def channels_last(graph: fx.Graph, weights: Container[Any], target: Target) -> fx.Graph:
     """Keeps images channels-last from one convolution to the next."""
-    rewriter = _Rewriter(fixed_nodes(graph, weights))
+    rewriter = _Rewriter(fixed_nodes(graph, weights), target)
     for node in list(graph.nodes):
         if node.op == "call_function" and node.target is not operator.getitem:
             rewriter.visit(node)

@@ -26,14 +26,19 @@ def _product(edit: Editor, x: fx.Node, weight: fx.Node, bias: Any) -> fx.Node:
 
 
 def convolve(
-    edit: Editor, spec: Spec, x: fx.Node, weight: fx.Node, bias: Any, *rest: Any
+    edit: Editor, is_native: bool, spec: Spec, x: fx.Node, weight: fx.Node, bias: Any, *rest: Any
 ) -> fx.Node:
     """The nodes for the arguments of `aten.convolution`, with channels last in x and the result."""
     outputs, channels, *sizes = shape(weight)
     geometry, groups = [per_axis(values, len(sizes)) for values in rest[:3]], rest[-1]
     space, taps = list(range(2, len(spec.shape))), math.prod(sizes)
     places, sources = math.prod(spec.shape[:-1]), math.prod(shape(x)[:-1])
-    dense = groups == 1 and spec.dtype.is_floating_point
+    if is_native and channels > 1:  # Each output's terms side by side, as in a linear layer.
+        is_ready = taps == 1 and weight.op == "placeholder"
+        kernel = (Editor.permute if is_ready else _prepared)(edit, weight, [0, *space, 1])
+        kernel = edit.permute(kernel, [*range(1, len(spec.shape)), 0])
+        return edit.add(convolution, spec, x, kernel, bias, *geometry, groups)
+    dense = not is_native and groups == 1 and spec.dtype.is_floating_point
     # Narrow floats would be rounded between the product and the sum.
     by_taps = dense and 1 < taps <= 9 and max(geometry[0]) == 1 and spec.dtype.itemsize >= 4
     if by_taps and places == sources <= _FEW_PLACES:

@@ -10,6 +10,7 @@ from torch import fx
 from torch_bridge.ir.graph import Spec, pruned
 from torch_bridge.ops.linear import linear
 from torch_bridge.passes.editing import Editor, calls, dtype, fixed_nodes, shape, size
+from torch_bridge.targets import Target
 
 aten = torch.ops.aten
 _WORTH_PREPARING = 2**16  # Bytes. Smaller weights are read in place: they stay in the cache.
@@ -38,7 +39,7 @@ def _tables(graph: fx.Graph) -> set[fx.Node]:
     return {node.args[0] for node in graph.nodes if calls(node, aten.embedding.default)}  # type: ignore[misc]
 
 
-def prepare_products(graph: fx.Graph, weights: Container[Any]) -> fx.Graph:
+def prepare_products(graph: fx.Graph, weights: Container[Any], target: Target) -> fx.Graph:
     """Joins products that share their input, and stores weights as their product wants them."""
     fixed, tables = fixed_nodes(graph, weights), _tables(graph)
     groups = collections.defaultdict(list)
@@ -49,7 +50,8 @@ def prepare_products(graph: fx.Graph, weights: Container[Any]) -> fx.Graph:
         ours = weight.op == "placeholder" and (bias is None or bias.op == "placeholder")
         ours = ours and fixed.issuperset([weight, bias or weight]) and weight not in tables
         ours = ours and size(weight) >= _WORTH_PREPARING
-        key = (x, bias is None, rows) if ours and shape(x)[0] <= _FEW_ROWS else node
+        joins = ours and shape(x)[0] <= _FEW_ROWS and not target.is_native(dtype(x))
+        key = (x, bias is None, rows) if joins else node
         groups[key].append((node, *parts, ours))
     for members in groups.values():
         _replace(members)

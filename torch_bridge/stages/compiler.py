@@ -9,6 +9,7 @@ from typing import Any
 import jax
 from torch import fx
 
+from torch_bridge import native
 from torch_bridge.errors import BridgeError, BridgeWarning
 from torch_bridge.ir.graph import fingerprint, subgraphs
 from torch_bridge.ir.schemas import name_of
@@ -19,7 +20,7 @@ from torch_bridge.passes.pipeline import optimize, require_known
 from torch_bridge.stages.key import matmul_precision, precision
 from torch_bridge.stages.program import Computation, Program
 from torch_bridge.state.placement import Placement
-from torch_bridge.targets import Target
+from torch_bridge.targets import Kernel, Target
 from torch_bridge.xla import passing
 from torch_bridge.xla.executable import Executable, Lowered
 from torch_bridge.xla.stats import Stats
@@ -60,10 +61,13 @@ class Compiler:
     def target(self) -> Target:
         """What to lower for, under torch's present settings."""
         place, backend = self.placement, self.placement.target.switches
+        target = place.target.under(
+            self.options, matmul_precision(backend), place.mesh, place.batch_axes
+        )
+        if Kernel.NATIVE in target.kernels and not native.is_available():
+            target = target.without(Kernel.NATIVE)
         return dataclasses.replace(
-            place.target.under(
-                self.options, matmul_precision(backend), place.mesh, place.batch_axes
-            ),
+            target,
             convolution_precision=precision(backend, "conv"),
             recurrent_precision=precision(backend, "rnn"),
             expert_axis=place.expert_axis,

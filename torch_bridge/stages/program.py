@@ -11,10 +11,11 @@ import numpy as np
 from jax.sharding import AbstractMesh, Sharding
 from torch import fx
 
+from torch_bridge import native
 from torch_bridge.ir.graph import Spec, inputs_of, is_random
 from torch_bridge.mends import mended
 from torch_bridge.ops.lowering import Lowering, key_from_seed
-from torch_bridge.targets import Target
+from torch_bridge.targets import Kernel, Target
 from torch_bridge.xla.executable import Kept, Lowered
 from torch_bridge.xla.jaxprs import rewritten
 from torch_bridge.xla.loops import has_models_loop
@@ -23,9 +24,15 @@ from torch_bridge.xla.status import Status
 
 
 def fitted(function: Callable[..., Any], target: Target) -> Callable[..., Any]:
-    """A function of arrays in the target's widths, and clear of its compiler's faults."""
+    """A function of arrays in the target's widths and kernels, and clear of its compiler's faults."""
     widths = target.index_bits == 32, target.float_bits == 32
-    return rewritten(function, lambda jaxpr: mended(narrowed(jaxpr, *widths), target.faults))
+
+    def rewrite(jaxpr: Any) -> Any:
+        if Kernel.NATIVE in target.kernels:
+            jaxpr = native.with_kernels(jaxpr)
+        return mended(narrowed(jaxpr, *widths), target.faults)
+
+    return rewritten(function, rewrite)
 
 
 class Computation:

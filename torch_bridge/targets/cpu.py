@@ -19,6 +19,7 @@ CPU = dataclasses.replace(
     passes=(*PORTABLE.passes, "batch_norm", "channels_last", "products", "hoist"),
     kernels=(
         Kernel.BLOCKED_ATTENTION,
+        Kernel.NATIVE,
         Kernel.SINGLE_KEY,
         Kernel.FEW_ROWS,
         Kernel.SCATTERED_SLICE,

@@ -18,6 +18,7 @@ class Kernel(enum.Enum):
     CUDNN_ATTENTION = "long attention by cuDNN, where that is installed"
     TILED_ATTENTION = "long attention by our Pallas kernel, which takes any mask"
     BLOCKED_ATTENTION = "long attention in blocks, in plain XLA"
+    NATIVE = "float32 products, convolutions and reductions by the machine code of `native/`"
     SINGLE_KEY = "the scores for one key as a sum, since XLA compiles each such product anew"
     FEW_ROWS = "a linear layer on a few rows with its factors swapped, and on one row in parts"
     SCATTERED_SLICE = "a write of one slice as a scatter of rows, which XLA does not repeat"
@@ -32,6 +33,7 @@ class Kernel(enum.Enum):
 
 
 _OUTSIDE_XLA = {
+    Kernel.NATIVE,
     Kernel.SPLASH_ATTENTION,
     Kernel.CUDNN_ATTENTION,
     Kernel.TILED_ATTENTION,
@@ -113,14 +115,24 @@ class Target:
         """The groups of options that suit a kind of chip."""
         return [options for options, kinds in self.tunings if not kinds or kind in kinds]
 
+    def without(self, *unwanted: Kernel) -> "Target":
+        """The target without these kernels."""
+        return dataclasses.replace(
+            self, kernels=tuple(x for x in self.kernels if x not in unwanted)
+        )
+
     def within_xla(self) -> "Target":
         """The target without the default kernels that XLA only calls."""
-        kernels = tuple(kernel for kernel in self.kernels if kernel not in _OUTSIDE_XLA)
-        return dataclasses.replace(self, kernels=kernels)
+        return self.without(*_OUTSIDE_XLA)
+
+    def is_native(self, dtype: Any) -> bool:
+        """Whether our own machine code takes the products of a dtype, be it torch's or NumPy's."""
+        return Kernel.NATIVE in self.kernels and str(dtype).removeprefix("torch.") == "float32"
 
     def without_options(self) -> "Target":
         """The target of a function that the caller compiles, with XLA's defaults."""
-        return dataclasses.replace(self, faults=(*self.faults, *self.averted), averted=())
+        faults = (*self.faults, *self.averted)
+        return dataclasses.replace(self.without(Kernel.NATIVE), faults=faults, averted=())
 
     def under(
         self, options: Options, matmul_precision: str, mesh: Any = None, batch_axes: Any = ()
@@ -128,7 +140,7 @@ class Target:
         """The target with a wrapper's options and torch's setting. The user has the last word."""
         kernels = (self.within_xla() if options.kernels == "xla" else self).kernels
         kernels = (*self.asked_kernels * (options.kernels == "pallas"), *kernels)
-        unwanted = {Kernel.PALLAS} if mesh is not None else set()  # XLA cannot split those.
+        unwanted = () if mesh is None else (Kernel.PALLAS, Kernel.NATIVE)  # XLA cannot split those.
         own = options.compiler_options()
         return dataclasses.replace(
             self,

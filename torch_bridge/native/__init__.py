@@ -1,0 +1,23 @@
+"""Our own kernels for x86-64 CPUs, which XLA calls. They need llvmlite, from the `cpu` extra."""
+
+import functools
+import importlib.util
+import os
+from typing import Any
+
+
+@functools.cache
+def is_available() -> bool:
+    """Whether they can run here."""
+    if os.name != "posix" or importlib.util.find_spec("llvmlite") is None:
+        return False
+    from torch_bridge.native import machine
+
+    return machine.lanes() > 0
+
+
+def with_kernels(closed: Any) -> Any:
+    """A closed jaxpr in which they compute the float32 products, convolutions and reductions."""
+    from torch_bridge.native.graph import rewrite
+
+    return rewrite.with_kernels(closed)

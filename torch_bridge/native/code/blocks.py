@@ -1,0 +1,95 @@
+"""The blocks that a product's tasks compute on the stack, and their way to the tail.
+
+A product has a tall factor, which is read where it lies, and a flat one. A task takes some rows of
+the first and some columns of the second, in one batch.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch_bridge.native.code.functions import Function, Module
+from torch_bridge.native.code.plans import Call, locate
+from torch_bridge.native.code.values import FLOAT, INT, POINTER, Memory, Value
+
+MOST_ROWS, MOST_COLUMNS = 96, 128
+SIDE = 8  # Of the squares that are transposed in registers.
+# The strides of a block and of its transpose. At a power of two, rows would evict each other.
+ACROSS, DOWN = MOST_COLUMNS + 16, MOST_ROWS + 16
+
+
+class Part(NamedTuple):
+    """The share of one task."""
+
+    batch: Value
+    row: Value
+    rows: Value
+    column: Value
+    columns: Value
+
+
+def part_of(task: Value, plan: Any) -> Part:
+    """Neighbouring tasks have the same rows."""
+    across = (plan.columns + plan.block_columns - 1) // plan.block_columns
+    down = (plan.rows + plan.block_rows - 1) // plan.block_rows
+    row, column = task // across % down * plan.block_rows, task % across * plan.block_columns
+    rows = (plan.rows - row).at_most(plan.block_rows)
+    columns = (plan.columns - column).at_most(plan.block_columns)
+    return Part(task // across // down, row, rows, column, columns)
+
+
+def offsets(f: Function, first: Value, count: Value, axes: Memory, spare: int) -> Memory:
+    """Where some rows or columns start. The last is repeated, so that any tile can be whole."""
+    found = f.stack(INT, max(MOST_ROWS, MOST_COLUMNS) + spare)
+    with f.loop(0, count) as at:
+        found[at] = locate(f, first + at, axes)
+    with f.loop(0, spare) as at:
+        found[count + at] = found[count - 1]
+    return found
+
+
+def transposed(vectors: Sequence[Value]) -> list[Value]:
+    """A square of `SIDE` vectors, turned."""
+    rows = list(vectors)
+    for gap, order in (
+        (1, [0, 8, 1, 9, 4, 12, 5, 13]),
+        (2, [0, 1, 8, 9, 4, 5, 12, 13]),
+        (4, [0, 1, 2, 3, 8, 9, 10, 11]),
+    ):
+        upper = [lane + (4 if gap == 4 else 2) for lane in order]
+        for at in (at for at in range(SIDE) if not at & gap):
+            one, other = rows[at], rows[at + gap]
+            rows[at], rows[at + gap] = one.shuffle(order, other), one.shuffle(upper, other)
+    return [rows[at] for at in (0, 2, 1, 3, 4, 6, 5, 7)]
+
+
+def define(module: Module) -> None:
+    """`turn(block, its stride, rows, columns, result, its stride)`, in whole squares."""
+    with module.function("turn", POINTER, INT, INT, INT, POINTER, INT) as f:
+        source, stride, rows, columns, result, its_stride = f.arguments
+        with f.loop(0, rows, SIDE) as row, f.loop(0, columns, SIDE) as column:
+            start = Memory(source, FLOAT) + (row * stride + column)
+            square = transposed([(start + stride * at).load(SIDE) for at in range(SIDE)])
+            end = Memory(result, FLOAT) + (column * its_stride + row)
+            for at, vector in enumerate(square):
+                (end + its_stride * at).store(vector)
+
+
+def block(f: Function) -> Memory:
+    """Room for a block, or for its transpose."""
+    return f.stack(FLOAT, ACROSS * DOWN)
+
+
+def deliver(f: Function, call: Call, plan: Any, part: Part, sums: Memory, is_turned: bool) -> None:
+    """Finish a block, which is [rows, columns], or [columns, rows] if it `is_turned`."""
+    rows, columns = (part.row, part.rows), (part.column, part.columns)
+    start, numbers = locate(f, part.batch, plan.result_batches), f.stack(INT, MOST_COLUMNS)
+    spare = block(f)
+    for wants_turned, (first, count), (column, width) in ((0, rows, columns), (1, columns, rows)):
+        with f.when(plan.result_turned.equals(wants_turned)):
+            with f.loop(0, count) as at:
+                numbers[at] = start + locate(f, first + at, plan.result_rows)
+            memory, stride = sums, DOWN if wants_turned else ACROSS
+            if wants_turned != is_turned:
+                f.call("turn", sums, ACROSS + DOWN - stride, width, count, spare, stride)
+                memory = spare
+            f.call(call.finish, call.memory, numbers, count, column, width, memory, stride, 0)

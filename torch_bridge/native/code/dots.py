@@ -1,0 +1,116 @@
+"""The head for a product with few columns, as in decoding: vectors run along the sums.
+
+Both factors have their terms side by side, and neither is copied.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch_bridge.native.code import blocks
+from torch_bridge.native.code.functions import Module
+from torch_bridge.native.code.plans import Axes, Call, locate
+from torch_bridge.native.code.values import (
+    FLOAT,
+    INT,
+    POINTER,
+    Memory,
+    Value,
+    lanes_below,
+    vector_of,
+)
+
+ROWS = 4
+
+
+def most_columns(lanes: int) -> int:
+    """Those that the registers take at once."""
+    return 3 if lanes == 8 else 4
+
+
+class Dots(NamedTuple):
+    """The plan, with fields as those of `Tiles`."""
+
+    threads: int
+    tasks: int
+    rows: int
+    columns: int
+    block_rows: int
+    block_columns: int
+    result_turned: bool
+    result_batches: Axes
+    result_rows: Axes
+    tall_offset: int
+    tall_batches: Axes
+    tall_rows: Axes
+    flat_offset: int
+    flat_batches: Axes
+    flat_columns: Axes
+    terms: int
+
+
+def _totals(vectors: Sequence[Value]) -> Value:
+    """A vector with the sum of each of four."""
+
+    def paired(one: Value, other: Value) -> Value:
+        picks = 0, 2, one.lanes, one.lanes + 2
+        order = [base + pick for base in range(0, one.lanes, 4) for pick in picks]
+        return one.shuffle(order, other) + one.shuffle([lane + 1 for lane in order], other)
+
+    result = paired(paired(*vectors[:2]), paired(*vectors[2:]))
+    while (half := result.lanes // 2) >= ROWS:
+        result = result.shuffle(range(half)) + result.shuffle(range(half, 2 * half))
+    return result
+
+
+def _define_dot(module: Module, count: int) -> None:
+    with module.function(f"dot{count}", POINTER, POINTER, POINTER, POINTER, POINTER, INT, INT) as f:
+        sums, tall, rows, flat, columns, terms, ahead = f.arguments
+        lanes = f.lanes
+        of_rows = [Memory(tall, FLOAT) + Memory(rows, INT)[at] for at in range(ROWS)]
+        of_columns = [Memory(flat, FLOAT) + Memory(columns, INT)[at] for at in range(count)]
+        totals = [[f.variable(0, vector_of(FLOAT, lanes)) for _ in of_columns] for _ in of_rows]
+
+        def add(term: Value, mask: Any = None) -> None:
+            factors = [(start + term).load(lanes, mask) for start in of_columns]
+            for start, of_row in zip(of_rows, totals):
+                vector = (start + term).load(lanes, mask)
+                for factor, total in zip(factors, of_row):
+                    total.set(vector.intrinsic("fma", factor, total.get()))
+
+        whole = terms // 16 * 16
+        with f.loop(0, whole, 16) as term:
+            for start in of_rows:
+                (start + (term + ahead)).prefetch()
+            for at in range(0, 16, lanes):
+                add(term + at)
+        with f.loop(whole, terms, lanes) as term:
+            add(term, lanes_below(terms - term, lanes))
+        for at, of_column in enumerate(zip(*totals)):
+            found = _totals([total.get() for total in of_column])
+            (Memory(sums, FLOAT) + at * blocks.DOWN).store(found)
+
+
+def define(module: Module) -> None:
+    """`dots(call)`, for buffers with the tall factor and then the flat one."""
+    most = most_columns(module.lanes)
+    for count in range(1, most + 1):
+        _define_dot(module, count)
+    with module.function("dots_task", POINTER, INT) as f:
+        call = Call.at(f.arguments[0])
+        plan = call.head(Dots)
+        part, sums = blocks.part_of(f.arguments[1], plan), blocks.block(f)
+        rows = blocks.offsets(f, part.row, part.rows, plan.tall_rows, ROWS)
+        columns = blocks.offsets(f, part.column, part.columns, plan.flat_columns, 0)
+        tall = call.buffer(0, FLOAT) + (plan.tall_offset + locate(f, part.batch, plan.tall_batches))
+        flat = call.buffer(1, FLOAT) + (plan.flat_offset + locate(f, part.batch, plan.flat_batches))
+        with f.loop(0, part.rows, ROWS) as row, f.loop(0, part.columns, most) as column:
+            ahead, place = (rows[row + 1] - rows[row]) * ROWS, sums + (column * blocks.DOWN + row)
+            for count in range(1, most + 1):
+                with f.when((part.columns - column).at_most(most).equals(count)):
+                    factors = tall, rows + row, flat, columns + column
+                    f.call(f"dot{count}", place, *factors, plan.terms, ahead)
+        blocks.deliver(f, call, plan, part, sums, is_turned=True)
+
+    with module.function("dots", POINTER) as f:
+        plan = Call.at(f.arguments[0]).head(Dots)
+        f.call("share", f.address_of("dots_task"), f.arguments[0], plan.tasks, plan.threads)

@@ -1,0 +1,121 @@
+"""Reads `dot_general` and `conv_general_dilated` as work for a head."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from torch_bridge.native import machine
+from torch_bridge.native.code import blocks, depthwise
+from torch_bridge.native.graph.heads import Head, count, evenly, sharing
+from torch_bridge.native.graph.products import Contraction, planned
+from torch_bridge.native.graph.views import Axis, View, Views, dense, joined, zipped
+
+SMALLEST = 2**14  # Products. XLA does fewer in line, with no call.
+
+
+def is_candidate(equation: Any) -> bool:
+    """Whether this is a product or a convolution in float32 that is worth a call."""
+    if equation.primitive.name not in ("dot_general", "conv_general_dilated"):
+        return False
+    avals = [atom.aval for atom in (*equation.invars, *equation.outvars)]
+    if any(aval.dtype != np.float32 or not aval.size for aval in avals):
+        return False
+    numbers = equation.params["dimension_numbers"]
+    if equation.primitive.name == "dot_general":
+        terms = math.prod(avals[0].shape[axis] for axis in numbers[0][0])
+    else:
+        terms = avals[1].size // avals[1].shape[numbers.rhs_spec[0]]
+    return terms * avals[2].size >= SMALLEST or is_depthwise(equation)
+
+
+def is_depthwise(equation: Any) -> bool:
+    """Whether each channel of a convolution has a kernel of its own, in a layout for that head."""
+    params, (source, kernel) = equation.params, (atom.aval for atom in equation.invars)
+    if equation.primitive.name == "dot_general" or kernel.ndim > 4:
+        return False
+    last, space = kernel.ndim - 1, tuple(range(kernel.ndim - 2))
+    image = (0, last, *(axis + 1 for axis in space))
+    return (
+        tuple(params["dimension_numbers"]) == (image, (last, last - 1, *space), image)
+        and 1 < params["feature_group_count"] == source.shape[-1] == kernel.shape[-1]
+        and math.prod(kernel.shape[:-2]) <= depthwise.MOST_TAPS
+        and max(params["lhs_dilation"]) == 1
+    )
+
+
+def _depthwise(equation: Any) -> Head:
+    def planar(values: Sequence[Any], absent: Any) -> list[Any]:
+        return [absent] * (2 - len(values)) + list(values)
+
+    params, result = equation.params, equation.outvars[0].aval
+    source, kernel = (atom.aval.shape for atom in equation.invars)
+    lines = [
+        [tap * gap - low for tap in range(size)]
+        for size, gap, (low, _) in zip(kernel[:-2], params["rhs_dilation"], params["padding"])
+    ]
+    taps, channels = list(itertools.product(*planar(lines, [0]))), source[-1]
+    places = result.size // channels
+    threads, wanted = sharing(result.size * len(taps) * 1.5 / machine.lanes())
+    across = evenly(channels, blocks.MOST_COLUMNS, 4 * machine.lanes())
+    down = evenly(places, min(blocks.MOST_ROWS, places * count(channels, across) // wanted), 1)
+    plan = depthwise.Depthwise(
+        threads, count(places, down) * count(channels, across), places, channels, down, across,
+        *planar(source[1:-1], 1), *planar(result.shape[1:-1], 1),
+        *planar(params["window_strides"], 1), taps,
+    )  # fmt: skip
+    return Head("depthwise", plan, tuple(equation.invars), channels)
+
+
+def _of_dot(equation: Any, left: View, right: View) -> tuple[Any, Any] | None:
+    summed, batch = equation.params["dimension_numbers"]
+    shared: Any = [
+        [zipped(left.axes[i], right.axes[j]) for i, j in zip(*x)] for x in (batch, summed)
+    ]
+    if None in shared[0] + shared[1]:
+        return None
+    result = shared[0]
+    for side, view in enumerate((left, right)):
+        free = (x for at, x in enumerate(view.axes) if at not in (*summed[side], *batch[side]))
+        result += [[(n, step * (1 - side), step * side) for n, step in axis] for axis in free]
+    return result, [factor for axis in shared[1] for factor in axis]
+
+
+def _of_convolution(equation: Any, source: View, kernel: View) -> tuple[Any, Any] | None:
+    """It has neither padding nor a dilated input."""
+    if any(len(axis) > 1 for axis in (*source.axes, *kernel.axes)):
+        return None
+    params, numbers = equation.params, equation.params["dimension_numbers"]
+
+    def in_order(view: View, order: Sequence[int]) -> list[Any]:
+        return [(view.axes[at] or [(1, 0)])[0] for at in order]
+
+    (_, example), (_, channel), *space = in_order(source, numbers.lhs_spec)
+    (outputs, output), (inputs, of_input), *taps = in_order(kernel, numbers.rhs_spec)
+    examples, _, *places = (equation.outvars[0].aval.shape[at] for at in numbers.out_spec)
+    groups = params["feature_group_count"] * params["batch_group_count"]
+    group = examples * example if params["batch_group_count"] > 1 else inputs * channel
+    axes = [
+        [(examples, example, 0)],
+        [(groups, group, outputs // groups * output), (outputs // groups, 0, output)],
+        *([(n, step * x[1], 0)] for n, step, x in zip(places, params["window_strides"], space)),
+    ]
+    terms = [
+        (n, gap * x[1], step) for (n, step), gap, x in zip(taps, params["rhs_dilation"], space)
+    ]
+    return [axes[at] for at in np.argsort(numbers.out_spec)], [*terms, (inputs, channel, of_input)]
+
+
+def head_of(equation: Any, views: Views, order: Sequence[int]) -> Head | None:
+    """The head for a candidate whose result is wanted with its axes in this order."""
+    if is_depthwise(equation):
+        return _depthwise(equation) if list(order) == sorted(order) else None
+    read = _of_dot if equation.primitive.name == "dot_general" else _of_convolution
+    for pair in itertools.product(*((views[atom], dense(atom)) for atom in equation.invars)):
+        if found := read(equation, *pair):
+            result: tuple[Axis, ...] = tuple(joined(found[0][at]) for at in order)
+            bases, offsets, _ = zip(*pair)
+            return planned(Contraction(bases, offsets, result, joined(found[1])))
+    return None

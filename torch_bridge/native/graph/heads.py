@@ -1,0 +1,75 @@
+"""A kernel's call as a primitive, and the head that starts it."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.extend import core
+from jax.interpreters import mlir
+
+from torch_bridge.native import machine
+from torch_bridge.native.code import plans
+from torch_bridge.native.code.tail import Expression
+
+_TASKS_A_THREAD = 16  # With fewer, threads wait for the last one.
+_LEAST_TASK, _LEAST_SHARED = 8_000, 24_000  # Cycles.
+
+
+class Head(NamedTuple):
+    """What computes a kernel's blocks, and the shape [rows, columns] in which the tail sees them."""
+
+    name: str
+    plan: Any
+    operands: tuple[Any, ...]
+    columns: int
+    scratch: int = 0  # Floats. The plan's `flat_buffer` is then set to their buffer.
+    cycles: float = 0  # An estimate for one core, by which to choose among plans.
+
+
+def sharing(cycles: float) -> tuple[int, int]:
+    """The threads for so much work, and the number of tasks to aim for."""
+    threads = machine.cores() if cycles >= _LEAST_SHARED else 1
+    tasks = min(threads * _TASKS_A_THREAD, math.ceil(cycles / _LEAST_TASK))
+    return threads, tasks if threads > 1 else 1
+
+
+def count(size: int, each: int) -> int:
+    """The parts of `each` that cover a size."""
+    return -(-size // each)
+
+
+def evenly(size: int, most: int, unit: int) -> int:
+    """The length, in whole units, of the fewest equal parts of at most `most` that cover a size."""
+    return count(count(size, count(size, max(most // unit, 1) * unit)), unit) * unit
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Kernel:
+    """The parameter of the primitive."""
+
+    head: Head
+    expression: Expression
+    tail_plan: np.ndarray
+    shapes: Sequence[tuple[int, ...]]
+
+
+def _call(*arrays: Any, kernel: Kernel) -> Any:
+    head, shapes = kernel.head, list(kernel.shapes)
+    plan = head.plan
+    if head.scratch:
+        plan = plan._replace(flat_buffer=len(arrays) + len(shapes))
+        shapes.append((head.scratch,))
+    results = [jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes]
+    call = jax.ffi.ffi_call(machine.target(head.name, kernel.expression), results)
+    return call(*arrays, head=plans.encoded(plan), tail=kernel.tail_plan)[: len(kernel.shapes)]
+
+
+kernel_p = core.Primitive("torch_bridge_kernel")
+kernel_p.multiple_results = True
+kernel_p.def_abstract_eval(
+    lambda *_, kernel: [jax.core.ShapedArray(shape, np.float32) for shape in kernel.shapes]
+)
+mlir.register_lowering(kernel_p, mlir.lower_fun(_call), "cpu")

@@ -1,0 +1,111 @@
+"""Puts the kernels into a traced program, after JAX has differentiated and batched it."""
+
+import collections
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core
+
+from torch_bridge.mends.flow import Flow, variables
+from torch_bridge.native.graph import convolutions
+from torch_bridge.native.graph.contractions import head_of, is_candidate, is_depthwise
+from torch_bridge.native.graph.fusion import Fusion
+from torch_bridge.native.graph.heads import Head
+from torch_bridge.native.graph.program import live, traced
+from torch_bridge.native.graph.views import Views
+from torch_bridge.xla.jaxprs import with_inner
+
+_WORTH_TURNING = 16  # Columns. With fewer, XLA transposes a result faster than the tail does.
+
+
+def _with_its_padding(equation: Any, maker: Any) -> Any:
+    """A convolution that pads by itself, if `maker` only puts zeros around its input."""
+    params = equation.params
+    if maker is None or maker.primitive.name != "pad" or max(params["lhs_dilation"]) > 1:
+        return equation
+    (source, fill), edges = maker.invars, maker.params["padding_config"]
+    batch, channels, *space = (edges[axis] for axis in params["dimension_numbers"].lhs_spec)
+    is_zero = isinstance(fill, core.Literal) and fill.val == 0
+    if not is_zero or any(batch + channels) or any(x < 0 for edge in space for x in edge):
+        return equation
+    if any(within for *_, within in space) or min(map(min, params["padding"])) < 0:
+        return equation
+    padding = tuple((a + c, b + d) for (a, b), (c, d, _) in zip(params["padding"], space))
+    return equation.replace(
+        invars=[source, equation.invars[1]], params=params | {"padding": padding}
+    )
+
+
+def _prepared(flow: Flow) -> Iterator[tuple[Any, bool]]:
+    """The equations, each with whether a head may take it."""
+    for equation in live(flow.equations, flow.results):
+        if not is_candidate(equation) or equation.primitive.name == "dot_general":
+            yield equation, is_candidate(equation)
+            continue
+        for source in variables(equation.invars[:1]):
+            equation = _with_its_padding(equation, flow.makers.get(source))
+        params, (result,) = equation.params, equation.outvars
+        if is_depthwise(equation) or not convolutions.needs_rewriting(params):
+            yield equation, True
+        elif convolutions.can_rewrite(params):
+            plain = functools.partial(convolutions.plain, params=params, shape=result.aval.shape)
+            parts = traced(plain, equation.invars, result, equation)
+            yield from ((part, is_candidate(part)) for part in parts)
+        else:
+            yield equation, False
+
+
+def _wanted_order(var: Any, readers: dict[Any, list[Any]]) -> list[int]:
+    """The order of an array's axes after the transposes that alone read it."""
+    order = list(range(var.aval.ndim))
+    while len(readers[var]) == 1 and (reader := readers[var][0]) is not None:
+        if reader.primitive.name == "transpose":
+            order = [order[axis] for axis in reader.params["permutation"]]
+        elif reader.primitive.name != "stop_gradient":
+            break
+        (var,) = reader.outvars
+    return order
+
+
+def _with_head(equation: Any, views: Views, order: Sequence[int]) -> tuple[list[Any], Head | None]:
+    """Equations in the place of a candidate, and the head of the first if it has one."""
+    if list(order) != sorted(order):
+        head, (result,) = head_of(equation, views, order), equation.outvars
+        if head is not None and head.columns >= _WORTH_TURNING:
+            turned = core.Var(result.aval.update(shape=tuple(result.aval.shape[x] for x in order)))
+            back = functools.partial(jax.lax.transpose, permutation=np.argsort(order).tolist())
+            return [
+                equation.replace(outvars=[turned]),
+                *traced(back, [turned], result, equation),
+            ], head
+    return [equation], head_of(equation, views, sorted(order))
+
+
+def _rewritten(jaxpr: Any, done: dict[Any, Any]) -> Any:
+    if not isinstance(jaxpr, core.Jaxpr):  # A closed one.
+        return jaxpr.replace(jaxpr=_rewritten(jaxpr.jaxpr, done))
+    flow = Flow(jaxpr)
+    prepared, readers = list(_prepared(flow)), collections.defaultdict(list)
+    for reader, atoms in [*((x, x.invars) for x, _ in prepared), (None, flow.results)]:
+        for var in variables(atoms):
+            readers[var].append(reader)
+    views, heads, equations = Views(), {}, []
+    for equation, is_wanted in prepared:
+        parts, head = [with_inner(equation, lambda inner: _rewritten(inner, done), done)], None
+        if is_wanted:
+            parts, head = _with_head(equation, views, _wanted_order(equation.outvars[0], readers))
+        if head is not None:
+            heads[id(parts[0])] = head
+        for part in parts:
+            views.add(part)
+        equations += parts
+    fused = Fusion(live(equations, flow.results), flow.results, views, heads).run()
+    return jaxpr.replace(eqns=live(fused, flow.results), outvars=flow.results)
+
+
+def with_kernels(closed: Any) -> Any:
+    """A closed jaxpr with the same values, up to rounding."""
+    return _rewritten(closed, {})
