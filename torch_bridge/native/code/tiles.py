@@ -111,9 +111,12 @@ def _across(
     with f.loop(0, columns, width) as column:
         vectors = ((columns - column).at_most(width) + (f.lanes - 1)) // f.lanes
         panel = flat + column // width * plan.flat_panel
-        for count in range(1, width // f.lanes + 1):
-            with f.when(vectors.equals(count)):
-                f.call(f"tile{count}", sums + column, *rest[:3], panel, plan.flat_step, *rest[3:])
+        *on_tall, pieces, count, ahead, adds = rest
+        ahead = (column + width >= columns).choose(f.number(ahead), 0)
+        for size in range(1, width // f.lanes + 1):
+            with f.when(vectors.equals(size)):
+                on_flat = panel, plan.flat_step
+                f.call(f"tile{size}", sums + column, *on_tall, *on_flat, pieces, count, ahead, adds)
 
 
 def define(module: Module) -> None:

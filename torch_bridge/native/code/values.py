@@ -185,10 +185,12 @@ class Memory:
         """Start to fetch this line into the second cache. Any address will do."""
         self.address.emit(None, f"call void @llvm.prefetch.p0({self.address}, i32 0, i32 2, i32 1)")
 
-    def atomic(self, operation: str, operand: int) -> Value:
+    def atomic(self, operation: str, operand: Any) -> Value:
         """Change an integer in one step that all threads see in order, and give what it was."""
-        instruction = f"atomicrmw {operation} {self.address}, {self.kind} {operand} seq_cst"
-        return self.address.emit(self.kind, instruction)
+        operand = operand if isinstance(operand, Value) else f"{self.kind} {operand}"
+        return self.address.emit(
+            self.kind, f"atomicrmw {operation} {self.address}, {operand} seq_cst"
+        )
 
     def watch(self) -> Value:
         """Read an integer that other threads change."""

@@ -56,11 +56,13 @@ def _depthwise(equation: Any) -> Head:
         [tap * gap - low for tap in range(size)]
         for size, gap, (low, _) in zip(kernel[:-2], params["rhs_dilation"], params["padding"])
     ]
-    taps, channels = list(itertools.product(*planar(lines, [0]))), source[-1]
+    *_, width, channels = source
+    pairs = itertools.product(*planar(lines, [0]))
+    taps = [(y, x, (y * width + x) * channels * 4) for y, x in pairs]
     places = result.size // channels
-    threads, wanted = sharing(result.size * len(taps) * 1.5 / machine.lanes())
-    across = evenly(channels, blocks.MOST_COLUMNS, 4 * machine.lanes())
-    down = evenly(places, min(blocks.MOST_ROWS, places * count(channels, across) // wanted), 1)
+    threads, wanted = sharing(result.size * len(taps) / machine.lanes())
+    across = evenly(channels, blocks.MOST_COLUMNS, depthwise.VECTORS * machine.lanes())
+    down = evenly(places, min(48, places * count(channels, across) // wanted), depthwise.PLACES)
     plan = depthwise.Depthwise(
         threads, count(places, down) * count(channels, across), places, channels, down, across,
         *planar(source[1:-1], 1), *planar(result.shape[1:-1], 1),

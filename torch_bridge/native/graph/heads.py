@@ -14,7 +14,7 @@ from torch_bridge.native import machine
 from torch_bridge.native.code import plans
 from torch_bridge.native.code.tail import Expression
 
-_TASKS_A_THREAD = 16  # With fewer, threads wait for the last one.
+_TASKS_A_THREAD = 32  # With fewer, threads wait for the last one.
 _LEAST_TASK, _LEAST_SHARED = 8_000, 24_000  # Cycles.
 
 
