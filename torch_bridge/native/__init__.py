@@ -16,6 +16,14 @@ def is_available() -> bool:
     return machine.lanes() > 0
 
 
+def panel_width() -> int:
+    """The outputs that a kernel wants side by side in weights that are laid out for it."""
+    from torch_bridge.native import machine
+    from torch_bridge.native.code import tiles
+
+    return tiles.panel_width(machine.lanes())
+
+
 def with_kernels(closed: Any) -> Any:
     """A closed jaxpr in which they compute the float32 products, convolutions and reductions."""
     from torch_bridge.native.graph import rewrite

@@ -21,6 +21,7 @@ from torch_bridge.passes.editing import (
     first_result,
     fixed_nodes,
     is_pointwise,
+    named,
     shape,
 )
 from torch_bridge.targets import Target
@@ -56,6 +57,8 @@ class _Rewriter:
 
     def visit(self, node: fx.Node) -> None:
         edit = Editor(node)
+        if self._over_space(node, edit) or self._is_last_inside(node):
+            return
         takers = [node] if isinstance(node.meta["spec"], Spec) else first_result(node)
         if not takers or not calls(node, node.target) or "stream" in node.meta:
             return
@@ -68,6 +71,51 @@ class _Rewriter:
             self._last[restored] = result
             for taker in takers:
                 taker.replace_all_uses_with(restored)
+
+    def _over_space(self, node: fx.Node, edit: Editor) -> bool:
+        """Rewrite a reduction of all of space, as in batch norm, whose result needs no layout."""
+        if (
+            not calls(node, *_REDUCTIONS, aten.var_mean.correction)
+            or node.args[0] not in self._last
+        ):
+            return False
+        x, dims = self._last[node.args[0]], node.args[1]  # type: ignore[index]
+        rank = len(shape(x))
+        kept = set(range(rank)) - {dim % rank for dim in dims or ()}  # type: ignore[union-attr]
+        if not dims or not kept <= {0, 1}:
+            return False
+        given = named(node) | {"self": x, "dim": [_to_first(rank)[dim] for dim in dims]}  # type: ignore[union-attr]
+        is_one = isinstance(node.meta["spec"], Spec)
+        takers = [node] if is_one else list(node.users)
+        sizes = tuple(shape(x)[-axis] for axis in sorted(kept))
+        spec = Spec(sizes, dtype(takers[0]))
+        specs = spec if is_one else [Spec(sizes, one.dtype) for one in node.meta["spec"]]
+        result = edit.add(node.target, specs, given.pop("self"), **given | {"keepdim": False})
+        for taker in takers:
+            one = (
+                result
+                if is_one
+                else edit.add(operator.getitem, specs[taker.args[1]], result, taker.args[1])
+            )  # type: ignore
+            taker.replace_all_uses_with(edit.reshape(one, shape(taker)))
+        return True
+
+    def _is_last_inside(self, node: fx.Node) -> bool:
+        """Take up the layout after an operator whose rule computes in it. The transposes cancel."""
+        if calls(node, aten.convolution.default) and node.args[6]:
+            takers = [node]
+        elif calls(node, aten.convolution_backward.default):
+            takers = [user for user in node.users if user.args[1] == 0]
+        else:
+            return False
+        for taker in takers:
+            users, rank, edit = list(taker.users), len(shape(taker)), Editor(taker.next, node)
+            result = edit.permute(taker, _to_last(rank))
+            restored = edit.permute(result, _to_first(rank))
+            self._last[restored] = result
+            for user in users:
+                user.replace_input_with(taker, restored)
+        return True
 
     def _operand(self, edit: Editor, node: fx.Node, rank: int) -> fx.Node:
         if not shape(node):
@@ -85,7 +133,14 @@ class _Rewriter:
             is_free = is_native or args[1] in self._fixed  # To rearrange the kernel.
             if not is_free and keeps_kernel(shape(args[1]), places, args[8]):
                 return None
-            return convolve(edit, is_native, spec, self._operand(edit, args[0], rank), *args[1:])
+            return convolve(
+                edit,
+                is_native,
+                args[1] in self._fixed,
+                spec,
+                self._operand(edit, args[0], rank),
+                *args[1:],
+            )
         if not any(n in self._last and len(shape(n)) == rank for n in node.all_input_nodes):
             return None
         if is_pointwise(node):

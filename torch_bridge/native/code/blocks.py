@@ -12,6 +12,7 @@ from torch_bridge.native.code.plans import Call, locate
 from torch_bridge.native.code.values import FLOAT, INT, POINTER, Memory, Value
 
 MOST_ROWS, MOST_COLUMNS = 96, 128
+MOST_OFFSETS = 256
 SIDE = 8  # Of the squares that are transposed in registers.
 # The strides of a block and of its transpose. At a power of two, rows would evict each other.
 ACROSS, DOWN = MOST_COLUMNS + 16, MOST_ROWS + 16
@@ -28,20 +29,23 @@ class Part(NamedTuple):
 
 
 def part_of(task: Value, plan: Any) -> Part:
-    """Neighbouring tasks have the same rows."""
+    """Neighbouring tasks have the same rows, or `by_columns` the same columns."""
     across = (plan.columns + plan.block_columns - 1) // plan.block_columns
     down = (plan.rows + plan.block_rows - 1) // plan.block_rows
-    row, column = task // across % down * plan.block_rows, task % across * plan.block_columns
+    batch, by_columns = task // (across * down), plan.by_columns.differs(0)
+    inner = by_columns.choose(down, across)
+    slow, fast = (task - batch * across * down) // inner, (task - batch * across * down) % inner
+    row = by_columns.choose(fast, slow) * plan.block_rows
+    column = by_columns.choose(slow, fast) * plan.block_columns
     rows = (plan.rows - row).at_most(plan.block_rows)
     columns = (plan.columns - column).at_most(plan.block_columns)
-    return Part(task // across // down, row, rows, column, columns)
+    return Part(batch, row, rows, column, columns)
 
 
 def offsets(f: Function, first: Value, count: Value, axes: Memory, spare: int) -> Memory:
     """Where some rows or columns start. The last is repeated, so that any tile can be whole."""
-    found = f.stack(INT, max(MOST_ROWS, MOST_COLUMNS) + spare)
-    with f.loop(0, count) as at:
-        found[at] = locate(f, first + at, axes)
+    found = f.stack(INT, MOST_OFFSETS + spare)
+    f.call("walk", found, first, count, axes, 0)
     with f.loop(0, spare) as at:
         found[count + at] = found[count - 1]
     return found
@@ -63,7 +67,21 @@ def transposed(vectors: Sequence[Value]) -> list[Value]:
 
 
 def define(module: Module) -> None:
-    """`turn(block, its stride, rows, columns, result, its stride)`, in whole squares."""
+    """The functions that all heads share."""
+    # walk(result, first, count, axes, start): `start + locate(...)` for a range of numbers.
+    with module.function("walk", POINTER, INT, INT, POINTER, INT) as f:
+        result, first, count, table, start = f.arguments
+        axes, done = Memory(table, INT), f.variable(0)
+        size, stride = axes[axes[0] * 2 - 1], axes[axes[0] * 2]
+        with f.as_long_as(lambda: done.get() < count):
+            number, line = first + done.get(), Memory(result, INT) + done.get()
+            offset = start + locate(f, number, axes)
+            length = (size - number % size).at_most(count - done.get())
+            with f.loop(0, length) as at:
+                line[at] = offset + at * stride
+            done.set(done.get() + length)
+
+    # turn(block, its stride, rows, columns, result, its stride), in whole squares.
     with module.function("turn", POINTER, INT, INT, INT, POINTER, INT) as f:
         source, stride, rows, columns, result, its_stride = f.arguments
         with f.loop(0, rows, SIDE) as row, f.loop(0, columns, SIDE) as column:
@@ -86,8 +104,7 @@ def deliver(f: Function, call: Call, plan: Any, part: Part, sums: Memory, is_tur
     spare = block(f)
     for wants_turned, (first, count), (column, width) in ((0, rows, columns), (1, columns, rows)):
         with f.when(plan.result_turned.equals(wants_turned)):
-            with f.loop(0, count) as at:
-                numbers[at] = start + locate(f, first + at, plan.result_rows)
+            f.call("walk", numbers, first, count, plan.result_rows, start)
             memory, stride = sums, DOWN if wants_turned else ACROSS
             if wants_turned != is_turned:
                 f.call("turn", sums, ACROSS + DOWN - stride, width, count, spare, stride)

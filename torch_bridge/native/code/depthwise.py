@@ -29,6 +29,7 @@ class Depthwise(NamedTuple):
     columns: int
     block_rows: int
     block_columns: int
+    by_columns: bool
     height: int
     width: int
     result_height: int

@@ -36,6 +36,7 @@ class Dots(NamedTuple):
     columns: int
     block_rows: int
     block_columns: int
+    by_columns: bool
     result_turned: bool
     result_batches: Axes
     result_rows: Axes

@@ -1,5 +1,6 @@
 """XLA's C interface for custom calls, after `xla/ffi/api/c_api.h` in jaxlib, for 64 bits."""
 
+import mmap
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,13 +13,24 @@ VERSION = 0, 3
 _EXTENSION, _API, _CONTEXT = 1, 2, 3  # XLA_FFI_CallFrame
 _ARGUMENTS, _RESULTS, _ATTRIBUTES = 7, 12, 20  # There too: two sizes, and the attributes' values.
 _DESTROY_ERROR, _SCHEDULE, _THREADS = 8, 17, 18  # XLA_FFI_Api
-_BUFFER_DATA, _ARRAY_DATA = 3, 2
+_BUFFER_DATA, _RANK, _SIZES, _ARRAY_DATA = 3, 4, 5, 2
 _METADATA, _ITS_VERSION = 3, 3  # XLA_FFI_Metadata_Extension, and XLA_FFI_Metadata
 _ASKS_FOR_METADATA = 1
+_PAGE, _HUGE_PAGE = 2**12, 2**21
 
 
 def _words(address: Value) -> Memory:
     return Memory(address, POINTER)
+
+
+def _ask_for_huge_pages(f: Function, buffer: Memory) -> None:
+    """As NumPy does for large arrays. XLA's are new on each run, and small pages fault slowly."""
+    size = f.variable(4)
+    with f.loop(0, buffer.of(INT)[_RANK]) as axis:
+        size.set(size.get() * Memory(buffer[_SIZES], INT)[axis])
+    start = buffer.of(INT)[_BUFFER_DATA]
+    with f.when(size.get() >= 2 * _HUGE_PAGE):
+        f.call("madvise", start & -_PAGE, size.get(), mmap.MADV_HUGEPAGE)
 
 
 def define_entry(module: Module) -> None:
@@ -43,6 +55,8 @@ def define_entry(module: Module) -> None:
                 count, buffers = frame.of(INT)[field], _words(frame[field + 2])
                 with f.loop(0, count) as at:
                     call.buffers[first + at] = _words(buffers[at])[_BUFFER_DATA]
+                    if field == _RESULTS and hasattr(mmap, "MADV_HUGEPAGE"):
+                        _ask_for_huge_pages(f, _words(buffers[at]))
                 first += count
             f.call(run, call.memory)
 

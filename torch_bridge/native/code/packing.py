@@ -1,46 +1,60 @@
 """Copies a product's flat factor to panels: [batches, panels, terms, the columns of a tile]."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch_bridge.native.code import blocks
 from torch_bridge.native.code.blocks import SIDE
 from torch_bridge.native.code.functions import Function, Module
-from torch_bridge.native.code.plans import Axes, Call, Table, decoded, locate
+from torch_bridge.native.code.plans import Axes, Call, decoded, locate
 from torch_bridge.native.code.values import FLOAT, INT, POINTER, Memory, Value, gathered
 
 
 class Packing(NamedTuple):
-    """The plan. Here a task's rows are runs of terms."""
+    """The plan. Here a task's rows are terms, in the order in which the factor has them."""
 
     rows: int
     columns: int
     block_rows: int
     block_columns: int
+    by_columns: bool
     offset: int
     batches: Axes
     column_axes: Axes
-    step: int
-    runs: Table  # Each has its offset in the factor, the number of its first term, and a length.
+    sources: Axes  # Where the terms are in the factor,
+    first_place: int
+    places: Axes  # and where in a panel.
 
 
-def _copy_run(f: Function, source: Memory, starts: list[Value], run: Any, target: Memory) -> None:
-    """`SIDE` columns of one run. `run` has its length, its step and the target's stride."""
-    length, step, width = run
-    are_neighbours = f.number(1, "i1")
-    for at, start in enumerate(starts):
-        are_neighbours &= (start - starts[0]).equals(at)
+def are_neighbours(offsets: Sequence[Value]) -> Value:
+    """Whether each of some offsets is the next after the one before."""
+    result = (offsets[1] - offsets[0]).equals(1)
+    for before, after in zip(offsets[1:], offsets[2:]):
+        result &= (after - before).equals(1)
+    return result
+
+
+def _copy(f: Function, source: Memory, starts: list[Value], terms: Any, target: Memory) -> None:
+    """`SIDE` columns. `terms` has their number, their offsets, and their places in the target."""
+    count, offsets, places = terms
     done = f.variable(0)
-    with f.when(are_neighbours):
-        with f.loop(0, length) as term:
-            (target + term * width).store((source + (starts[0] + term * step)).load(SIDE))
-        done.set(length)
-    with f.when(step.equals(1)), f.loop(done.get(), length - (SIDE - 1), SIDE) as term:
-        square = blocks.transposed([(source + (start + term)).load(SIDE) for start in starts])
-        for at, vector in enumerate(square):
-            (target + (term + at) * width).store(vector)
-        done.set(term + SIDE)
-    with f.loop(done.get(), length) as term:
-        (target + term * width).store(gathered([source[start + term * step] for start in starts]))
+    with f.when(are_neighbours(starts)):
+        with f.loop(0, count) as term:
+            (target + places[term]).store((source + (starts[0] + offsets[term])).load(SIDE))
+        done.set(count)
+    with f.as_long_as(lambda: done.get() < count):
+        term = done.get()
+        here = source + offsets[term]
+        gaps = (offsets + term).load(SIDE) - (offsets + term + 1).load(SIDE)
+        are_next = gaps.equals(-1)  # The last offset is repeated, so no square goes past it.
+        is_square = (are_next.emit("i8", f"bitcast {are_next} to i8") & 127).equals(127)
+        with f.when(is_square):
+            square = blocks.transposed([(here + start).load(SIDE) for start in starts])
+            for at, vector in enumerate(square):
+                (target + places[term + at]).store(vector)
+        with f.when(is_square ^ 1):
+            (target + places[term]).store(gathered([here[start] for start in starts]))
+        done.set(is_square.choose(term + SIDE, term + 1))
 
 
 def define(module: Module, width: int, head: Any) -> None:
@@ -51,13 +65,15 @@ def define(module: Module, width: int, head: Any) -> None:
         plan = decoded(outer.pack + 1, Packing)
         part = blocks.part_of(f.arguments[1], plan)
         columns = blocks.offsets(f, part.column, part.columns, plan.column_axes, f.lanes)
+        terms = [
+            blocks.offsets(f, part.row, part.rows, x, SIDE) for x in (plan.sources, plan.places)
+        ]
         source = call.buffer(1, FLOAT) + (plan.offset + locate(f, part.batch, plan.batches))
         panels = (plan.columns + (width - 1)) // width
-        target = call.buffer(outer.flat_buffer, FLOAT)
+        target = call.buffer(outer.flat_buffer, FLOAT) + plan.first_place
         target += (part.batch * panels + part.column // width) * outer.flat_panel
         filled = (part.columns + (f.lanes - 1)) // f.lanes * f.lanes
-        with f.loop(part.row, part.row + part.rows) as index, f.loop(0, filled, SIDE) as column:
-            run = plan.runs + (1 + index * 3)
-            place = target + (column // width * outer.flat_panel + run[1] * width + column % width)
+        with f.loop(0, filled, SIDE) as column:
+            place = target + (column // width * outer.flat_panel + column % width)
             starts = [columns[column + at] for at in range(SIDE)]
-            _copy_run(f, source + run[0], starts, (run[2], plan.step, width), place)
+            _copy(f, source, starts, (part.rows, *terms), place)

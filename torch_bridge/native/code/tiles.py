@@ -9,11 +9,20 @@ from typing import NamedTuple
 from torch_bridge.native.code import blocks, packing
 from torch_bridge.native.code.functions import Function, Module
 from torch_bridge.native.code.plans import Axes, Call, Table, locate
-from torch_bridge.native.code.values import FLOAT, INT, POINTER, Memory, Value, vector_of
+from torch_bridge.native.code.values import (
+    FLOAT,
+    INT,
+    POINTER,
+    Memory,
+    Value,
+    lanes_below,
+    vector_of,
+)
 
 ROWS = 6
 MOST_DEPTH = 1024  # Of the pieces that a tile sums at once.
-_LINE = 16  # Floats in a line of the cache.
+_COPY = MOST_DEPTH + 16  # The stride of gathered rows.
+_UNROLLED = 8
 
 
 def panel_width(lanes: int) -> int:
@@ -30,6 +39,7 @@ class Tiles(NamedTuple):
     columns: int
     block_rows: int
     block_columns: int
+    by_columns: bool
     result_turned: bool  # Whether the tail's rows are the product's columns.
     result_batches: Axes  # These two give the number of a row of the tail.
     result_rows: Axes
@@ -53,27 +63,30 @@ def _define_tile(module: Module, vectors: int) -> None:
     types = POINTER, POINTER, POINTER, INT, POINTER, INT, POINTER, INT, INT, INT
     with module.function(f"tile{vectors}", *types) as f:
         sums, tall, rows, tall_step, flat, flat_step, pieces, count, ahead, adds = f.arguments
-        lanes, vector = f.lanes, vector_of(FLOAT, f.lanes)
+        lanes, vector, width = f.lanes, vector_of(FLOAT, f.lanes), panel_width(f.lanes)
         totals = [[f.variable(0, vector) for _ in range(vectors)] for _ in range(ROWS)]
         starts = [Memory(tall, FLOAT) + Memory(rows, INT)[at] for at in range(ROWS)]
+
+        def add(offset: Value, line: Memory, more: int = 0) -> None:
+            factors = [(line + at * lanes).load(lanes) for at in range(vectors)]
+            for start, of_row in zip(starts, totals):
+                scalar = (start + offset)[more].splat(lanes)
+                for factor, total in zip(factors, of_row):
+                    total.set(scalar.intrinsic("fma", factor, total.get()))
+
+        is_plain = tall_step.equals(1) & flat_step.equals(width)
         with f.loop(0, count) as index:
             piece = Memory(pieces, INT) + index * 3
-            offset, terms = (
-                f.variable(piece[0]),
-                f.variable((Memory(flat, FLOAT) + piece[1]).address),
-            )
-            with f.loop(0, piece[2], _LINE) as done:
-                for start in starts:  # The next tile's rows.
-                    (start + (offset.get() + ahead)).prefetch()
-                with f.loop(0, (piece[2] - done).at_most(_LINE)):
-                    line = Memory(terms.get(), FLOAT)
-                    factors = [(line + at * lanes).load(lanes) for at in range(vectors)]
-                    for start, of_row in zip(starts, totals):
-                        scalar = start[offset.get()].splat(lanes)
-                        for factor, total in zip(factors, of_row):
-                            total.set(scalar.intrinsic("fma", factor, total.get()))
-                    offset.set(offset.get() + tall_step)
-                    terms.set((line + flat_step).address)
+            offset, terms, length = piece[0], Memory(flat, FLOAT) + piece[1], piece[2]
+            whole = is_plain.choose(length // _UNROLLED * _UNROLLED, 0)
+            with f.loop(0, whole, _UNROLLED) as term:
+                with f.when(ahead.differs(0)):  # The next tile's rows.
+                    for start in starts:
+                        (start + (offset + term + ahead)).prefetch()
+                for more in range(_UNROLLED):
+                    add(offset + term, terms + term * width + more * width, more)
+            with f.loop(whole, length) as term:
+                add(offset + term * tall_step, terms + term * flat_step)
         places = [
             (Memory(sums, FLOAT) + (row * blocks.ACROSS + at * lanes), total)
             for row, of_row in enumerate(totals)
@@ -91,14 +104,22 @@ def _define_gather(module: Module) -> None:
     with module.function("gather", POINTER, POINTER, POINTER, INT, POINTER, INT, POINTER) as f:
         result, tall, rows, step, pieces, count, whole = f.arguments
         starts = [Memory(tall, FLOAT) + Memory(rows, INT)[at] for at in range(ROWS)]
-        done, table = f.variable(0), Memory(pieces, INT)
+        done, table, side = f.variable(0), Memory(pieces, INT), blocks.SIDE
+        is_line = packing.are_neighbours([Memory(rows, INT)[at] for at in range(ROWS)])
+        mask = lanes_below(f.number(ROWS), side)
         with f.loop(0, count) as index:
-            piece = table + index * 3
-            with f.loop(0, piece[2]) as term:
-                offset, line = piece[0] + term * step, Memory(result, FLOAT) + done.get() * ROWS
-                for at, value in enumerate([start[offset] for start in starts]):
-                    line[at] = value
-                done.set(done.get() + 1)
+            piece, line = table + index * 3, Memory(result, FLOAT) + done.get()
+            first, length = piece[0], piece[2]
+            squares = is_line.choose(length // side * side, 0)
+            with f.loop(0, squares, side) as term:
+                terms = [starts[0] + (first + (term + at) * step) for at in range(side)]
+                square = blocks.transposed([start.load(side, mask) for start in terms])
+                for at, vector in enumerate(square[:ROWS]):
+                    (line + (term + at * _COPY)).store(vector)
+            with f.loop(squares, length) as term:
+                for at, value in enumerate([start[first + term * step] for start in starts]):
+                    line[term + at * _COPY] = value
+            done.set(done.get() + length)
         one = Memory(whole, INT)
         one[0], one[1], one[2] = 0, table[1], done.get()
 
@@ -135,12 +156,12 @@ def define(module: Module) -> None:
         flat = call.buffer(plan.flat_buffer, FLOAT) + locate(f, part.batch, plan.flat_batches)
         flat += plan.flat_offset + part.column // width * plan.flat_panel
         copy, in_copy, whole = (
-            f.stack(FLOAT, ROWS * MOST_DEPTH),
+            f.stack(FLOAT, ROWS * _COPY),
             f.stack(INT, ROWS),
             f.stack(INT, 3),
         )
         for at in range(ROWS):
-            in_copy[at] = at
+            in_copy[at] = at * _COPY
         with f.loop(0, plan.pieces[0], plan.pieces_at_once) as first:
             pieces = plan.pieces + (1 + first * 3)
             count = (plan.pieces[0] - first).at_most(plan.pieces_at_once)
@@ -151,9 +172,7 @@ def define(module: Module) -> None:
                     _across(f, plan, part.columns, line, flat, *source, pieces, count, ahead, first)
                 with f.when(plan.gathers.differs(0)):
                     f.call("gather", copy, *source, pieces, count, whole)
-                    _across(
-                        f, plan, part.columns, line, flat, copy, in_copy, ROWS, whole, 1, 0, first
-                    )
+                    _across(f, plan, part.columns, line, flat, copy, in_copy, 1, whole, 1, 0, first)
         blocks.deliver(f, call, plan, part, sums, is_turned=False)
 
     with module.function("tiles", POINTER) as f:

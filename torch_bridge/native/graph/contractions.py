@@ -11,7 +11,7 @@ from torch_bridge.native import machine
 from torch_bridge.native.code import blocks, depthwise
 from torch_bridge.native.graph.heads import Head, count, evenly, sharing
 from torch_bridge.native.graph.products import Contraction, planned
-from torch_bridge.native.graph.views import Axis, View, Views, dense, joined, zipped
+from torch_bridge.native.graph.views import Axis, View, Views, dense, divided, joined, zipped
 
 SMALLEST = 2**14  # Products. XLA does fewer in line, with no call.
 
@@ -64,7 +64,7 @@ def _depthwise(equation: Any) -> Head:
     across = evenly(channels, blocks.MOST_COLUMNS, depthwise.VECTORS * machine.lanes())
     down = evenly(places, min(48, places * count(channels, across) // wanted), depthwise.PLACES)
     plan = depthwise.Depthwise(
-        threads, count(places, down) * count(channels, across), places, channels, down, across,
+        threads, count(places, down) * count(channels, across), places, channels, down, across, False,
         *planar(source[1:-1], 1), *planar(result.shape[1:-1], 1),
         *planar(params["window_strides"], 1), taps,
     )  # fmt: skip
@@ -87,21 +87,24 @@ def _of_dot(equation: Any, left: View, right: View) -> tuple[Any, Any] | None:
 
 def _of_convolution(equation: Any, source: View, kernel: View) -> tuple[Any, Any] | None:
     """It has neither padding nor a dilated input."""
-    if any(len(axis) > 1 for axis in (*source.axes, *kernel.axes)):
-        return None
     params, numbers = equation.params, equation.params["dimension_numbers"]
+    groups = params["feature_group_count"] * params["batch_group_count"]
+    outputs = equation.outvars[0].aval.shape[numbers.out_spec[1]]
+    by_group = divided(kernel.axes[numbers.rhs_spec[0]], (groups, outputs // groups))
+    others = (*source.axes, *(kernel.axes[at] for at in numbers.rhs_spec[1:]))
+    if by_group is None or any(len(axis) > 1 for axis in (*others, by_group[0])):
+        return None
 
     def in_order(view: View, order: Sequence[int]) -> list[Any]:
         return [(view.axes[at] or [(1, 0)])[0] for at in order]
 
     (_, example), (_, channel), *space = in_order(source, numbers.lhs_spec)
-    (outputs, output), (inputs, of_input), *taps = in_order(kernel, numbers.rhs_spec)
+    (inputs, of_input), *taps = in_order(kernel, numbers.rhs_spec[1:])
     examples, _, *places = (equation.outvars[0].aval.shape[at] for at in numbers.out_spec)
-    groups = params["feature_group_count"] * params["batch_group_count"]
     group = examples * example if params["batch_group_count"] > 1 else inputs * channel
     axes = [
         [(examples, example, 0)],
-        [(groups, group, outputs // groups * output), (outputs // groups, 0, output)],
+        [(n, group, x) for n, x in by_group[0]] + [(n, 0, x) for n, x in by_group[1]],
         *([(n, step * x[1], 0)] for n, step, x in zip(places, params["window_strides"], space)),
     ]
     terms = [

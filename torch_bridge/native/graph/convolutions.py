@@ -46,7 +46,8 @@ def can_rewrite(params: Any) -> bool:
 
 def _cut(x: Array, axes: Sequence[int], ranges: Sequence[range]) -> Array:
     for axis, part in zip(axes, ranges):
-        x = lax.slice_in_dim(x, part.start, part.stop, part.step, axis)
+        if part != range(x.shape[axis]):
+            x = lax.slice_in_dim(x, part.start, part.stop, part.step, axis)
     return x
 
 

@@ -29,7 +29,7 @@ class _Sides(NamedTuple):
     """A contraction whose first operand is the tall one. Factors end in the tail's stride."""
 
     operands: tuple[Any, ...]
-    offsets: tuple[int, ...]
+    offsets: Sequence[int]
     batches: Axis
     rows: Axis
     columns: Axis
@@ -62,22 +62,25 @@ def _ways(given: Contraction) -> Iterator[_Sides]:
 
         order = 1 if tall == 1 else -1
         rows, columns = (last, free) if tall == owner else (free, last)
-        terms = joined(sorted(arranged(given.terms), key=lambda factor: -abs(factor[1])))
-        yield _Sides(
-            given.operands[::order], given.offsets[::order], *map(arranged, (batches, rows, columns)),
-            terms or ((1, 1, 1),), tall == owner,
-        )  # fmt: skip
+        terms, offsets = _rising(arranged(given.terms), given.offsets[::order])
+        walks = map(arranged, (batches, rows, columns))
+        yield _Sides(given.operands[::order], offsets, *walks, terms, tall == owner)  # type: ignore[call-arg]
 
 
 def _blocks(sides: _Sides, cycles: float, units: tuple[int, int], widest: int) -> dict[str, Any]:
     """The fields that the plans of both heads have."""
     batches, rows, columns = map(_size, (sides.batches, sides.rows, sides.columns))
     threads, wanted = sharing(cycles)
+    terms, spans = _size(sides.terms), [x[0] * abs(x[1]) for x in sides.rows + sides.terms]
+    # If the flat factor is the larger and overflows the cache, a block of it had better stay there.
+    by_columns = terms * columns > max(_CACHED, min(rows * terms, max(spans)))
+    if by_columns:
+        widest = min(widest, max(_CACHED // terms, 32))
     across = evenly(columns, widest, units[1])
     down = count(wanted, batches * count(columns, across))
     height = evenly(rows, min(blocks.MOST_ROWS, count(rows, down)), units[0])
-    if batches * count(rows, height) * count(columns, across) < wanted // 2:
-        across = evenly(columns, columns * batches * count(rows, height) * 2 // wanted, units[1])
+    if batches * count(rows, height) * count(columns, across) < wanted // 4:
+        across = evenly(columns, columns * batches * count(rows, height) * 4 // wanted, units[1])
     return {
         "threads": threads,
         "tasks": batches * count(rows, height) * count(columns, across),
@@ -85,6 +88,7 @@ def _blocks(sides: _Sides, cycles: float, units: tuple[int, int], widest: int) -
         "columns": columns,
         "block_rows": height,
         "block_columns": across,
+        "by_columns": by_columns,
         "result_turned": sides.is_turned,
         "result_batches": _axes(sides.batches, 3),
         "result_rows": _axes(sides.columns if sides.is_turned else sides.rows, 3),
@@ -106,6 +110,7 @@ def _by_dots(sides: _Sides) -> Head | None:
         return None
     each = count(terms, lanes) * 0.6 + 3 + (not sides.is_turned) / 2
     cycles = batches * count(rows, dots.ROWS) * dots.ROWS * max(columns, 2) * each
+    cycles = max(cycles, batches * rows * terms * 0.3)  # The least that it takes to read them.
     plan = dots.Dots(
         **_blocks(sides, cycles, (16, 1), 32),
         flat_offset=sides.offsets[1],
@@ -116,80 +121,107 @@ def _by_dots(sides: _Sides) -> Head | None:
     return _head(sides, plan, cycles)
 
 
-def _runs(terms: Axis, longest: int) -> np.ndarray:
-    """For each run of terms: its offset in both factors, its first term's number, and its length."""
+def _rising(walk: Sequence[Factor], offsets: Sequence[int]) -> tuple[Axis, list[int]]:
+    """A sum's terms in the order of their first strides, and the offsets of the first term."""
+    factors, offsets = [], list(offsets)
+    for size, *strides in sorted(walk, key=lambda factor: -abs(factor[1])):
+        if strides[0] < 0:
+            offsets = [offset + (size - 1) * stride for offset, stride in zip(offsets, strides)]
+            strides = [-stride for stride in strides]
+        factors.append((size, *strides))
+    return joined(factors) or ((1, 1, 1),), offsets
+
+
+def _pieces(terms: Axis, longest: int) -> np.ndarray:
+    """For each run of terms: its offset in both factors, and its length."""
     *outer, (size, *steps) = terms
-    length = evenly(size, longest, min(longest, 16))
+    length = evenly(size, longest, 16)
     starts = np.arange(0, size, length)
-    found = np.stack(
-        [starts * steps[0], starts * steps[1], starts, np.minimum(length, size - starts)], 1
-    )
+    found = np.stack([starts * steps[0], starts * steps[1], np.minimum(length, size - starts)], 1)
     for times, *strides in reversed(outer):
-        found = (np.arange(times)[:, None, None] * [*strides, size, 0] + found).reshape(-1, 4)
-        size *= times
+        found = (np.arange(times)[:, None, None] * [*strides, 0] + found).reshape(-1, 3)
     return found
 
 
-def _packing(sides: _Sides, width: int, cycles: float) -> tuple[int, Any]:
-    """The tasks and the plan that copy the flat factor, once for all batches that share it."""
-    batches, columns = [x for x in sides.batches if x[2]], _size(sides.columns)
-    runs = _runs(sides.terms, 256 if sides.terms[-1][2] == 1 else 32)
+def _in_place(sides: _Sides, width: int) -> int | None:
+    """The stride of the flat factor's panels, if tiles can read it where it is."""
+    walk, step = _axes(sides.columns, 2), sides.terms[-1][2]
+    if len(walk) <= 2 and walk[-1] == (width, 1) and step == width:
+        return walk[0][1]
+    is_line = len(walk) == 1 and walk[0][1] == 1 and walk[0][0] % machine.lanes() == 0
+    is_near = abs(step) <= _NEAR // (1 if _size(sides.rows) <= 4 * tiles.ROWS else 4)
+    return width if is_line and is_near else None
+
+
+def _packed(sides: _Sides, width: int) -> tuple[dict[str, Any], Axis, float, int]:
+    """With a copy of the flat factor: some fields, the terms, its cycles, and its floats."""
+    terms, columns, walk = sides.terms, _size(sides.columns), _axes(sides.columns, 2)
+    places = [width * _size(terms[at + 1 :]) for at in range(len(terms))]
+    moves = [(size, stride, place) for (size, _, stride), place in zip(terms, places)]
+    order, (offset, first) = _rising(moves, (sides.offsets[1], 0))
+    batches = [x for x in sides.batches if x[2]]  # The others share their copy.
+    one = count(columns, width) * width * _size(terms)
+    strides = [
+        (x[0], one * _size([y for y in sides.batches[at + 1 :] if y[2]]) * bool(x[2]))
+        for at, x in enumerate(sides.batches)
+    ]
+    by_lines = walk[-1][1] == 1 and walk[-1][0] >= blocks.SIDE
+    by_squares = order[-1][1] == 1 and order[-1][0] >= blocks.SIDE
+    cycles = _size(batches) * _size(terms) * (columns + machine.lanes())
+    cycles *= (0.5 if by_lines else 0.7 if by_squares else 1.5) + 0.5 * (one > 16 * _CACHED)
     across = evenly(columns, blocks.MOST_COLUMNS, width)
     down = count(sharing(cycles)[1], _size(batches) * count(columns, across))
+    most = 32 if by_lines else blocks.MOST_OFFSETS
     plan = packing.Packing(
-        len(runs), columns, count(len(runs), down), across, sides.offsets[1], _axes(batches, 2),
-        _axes(sides.columns, 2), sides.terms[-1][2], runs[:, 1:],
+        _size(terms), columns, evenly(_size(terms), min(most, count(_size(terms), down)), 16),
+        across, False, offset, _axes(batches, 2), walk, _axes(order, 1), first, _axes(order, 2),
     )  # fmt: skip
-    tasks = _size(batches) * count(len(runs), plan.block_rows) * count(columns, across)
-    return tasks, plans.encoded(plan)
+    fields = {
+        "flat_offset": 0,
+        "flat_batches": _axes(strides, 1),
+        "flat_panel": width * _size(terms),
+        "pack_tasks": _size(batches) * count(plan.rows, plan.block_rows) * count(columns, across),
+        "pack": plans.encoded(plan),
+    }
+    terms = joined((x[0], x[1], place) for x, place in zip(terms, places)) or ((1, 1, width),)
+    return fields, terms, cycles, _size(batches) * one
 
 
 def _by_tiles(sides: _Sides) -> Head | None:
     lanes = machine.lanes()
     width = tiles.panel_width(lanes)
-    batches, rows, columns, terms = map(_size, sides[2:6])
-    run, tall_step, flat_step = sides.terms[-1]
-    if max(terms // run, terms // 32) > _MOST_PIECES:
+    batches, rows, columns, depth = map(_size, sides[2:6])
+    if (panel := _in_place(sides, width)) is None:
+        fields, terms, packing_cycles, scratch = _packed(sides, width)
+    else:
+        fields = {"flat_offset": sides.offsets[1], "flat_batches": _axes(sides.batches, 2)}
+        fields |= {"flat_panel": panel, "pack_tasks": 0, "pack": []}
+        terms, packing_cycles, scratch = sides.terms, 0, 0
+    run, tall_step, flat_step = terms[-1]
+    if depth // min(run, tiles.MOST_DEPTH) > _MOST_PIECES:
         return None
-    walk = _axes(sides.columns, 2)
-    gives_vectors = walk[-1][1] == 1 and walk[-1][0] >= blocks.SIDE
-    in_place = tuple(walk) == ((columns, 1),) and columns % lanes == 0
-    in_place = in_place and abs(flat_step) <= _NEAR // (1 if rows <= 4 * tiles.ROWS else 4)
-    gathers = abs(tall_step) > 16 and columns > 2 * width and not in_place
 
-    # For one term of six rows: a single vector is as slow as one and a third.
-    vectors = count(columns, lanes) + (0 < columns % width <= lanes) / 3
-    each = 3 * vectors * (1 + 3 / run + 0.3 * (abs(tall_step) > 16 and not gathers))
-    each += 6 * gathers * count(columns, blocks.MOST_COLUMNS)
-    cycles = batches * count(rows, tiles.ROWS) * terms * each
+    # The cycles for one term of a tile's rows. A single vector is as slow as one and a third.
+    is_far, is_line = tall_step > 16, _axes(sides.rows, 1)[-1][1] == 1
+    gathers = is_far and columns > 2 * width and len(_axes(terms, 2)) == 1
+    each = 3 * (count(columns, lanes) + (0 < columns % width <= lanes) / 3)
+    if gathers:
+        each += (3 if is_line else 12) * count(columns, blocks.MOST_COLUMNS)
+    else:
+        each *= 1 + 2 / run + is_far * (0.3 if is_line else 1)
+    cycles = batches * count(rows, tiles.ROWS) * depth * each
     cycles += batches * rows * columns * (0.2 + 0.4 * sides.is_turned)
-    copies = [(x[0], 1 if x[2] else 0) for x in sides.batches]
-    own = math.prod(size for size, differs in copies if differs)
-    to_copy = 0.5 if gives_vectors else 0.7 if flat_step == 1 and run >= 16 else 1.5
-    packing_cycles = 0 if in_place else own * terms * (columns + lanes) * to_copy
 
-    fields = _blocks(sides, cycles, (4 * tiles.ROWS, width), blocks.MOST_COLUMNS)
-    depth = evenly(terms, min(tiles.MOST_DEPTH, _CACHED // fields["block_columns"]), 16)
-    runs = _runs(sides.terms, depth)
-    fields |= {"tall_step": tall_step, "gathers": gathers, "flat_buffer": 1}
-    fields["pieces_at_once"] = evenly(len(runs), depth // int(runs[0, 3]), 1)
-    if in_place:
-        plan = tiles.Tiles(
-            **fields, flat_offset=sides.offsets[1], flat_batches=_axes(sides.batches, 2),
-            flat_panel=width, flat_step=flat_step, pieces=runs[:, [0, 1, 3]], pack_tasks=0, pack=[],
-        )  # fmt: skip
-        return _head(sides, plan, cycles)
-    one = count(columns, width) * width * terms
-    strides = [
-        (size, differs * one * math.prod(n for n, other in copies[at + 1 :] if other))
-        for at, (size, differs) in enumerate(copies)
-    ]
-    pack_tasks, pack = _packing(sides, width, packing_cycles)
+    fields |= _blocks(
+        sides, cycles, ((4 if sides.is_turned else 2) * tiles.ROWS, width), blocks.MOST_COLUMNS
+    )
+    at_once = evenly(depth, min(tiles.MOST_DEPTH, _CACHED // fields["block_columns"]), 16)
+    pieces = _pieces(terms, at_once)
     plan = tiles.Tiles(
-        **fields, flat_offset=0, flat_batches=_axes(strides, 1), flat_panel=width * terms,
-        flat_step=width, pieces=runs[:, [0, 2, 3]] * [1, width, 1], pack_tasks=pack_tasks, pack=pack,
+        **fields, tall_step=tall_step, gathers=gathers, flat_buffer=1, flat_step=flat_step,
+        pieces=pieces, pieces_at_once=evenly(len(pieces), at_once // int(pieces[0, 2]), 1),
     )  # fmt: skip
-    return _head(sides, plan, cycles + packing_cycles, own * one)
+    return _head(sides, plan, cycles + packing_cycles, scratch)
 
 
 def planned(contraction: Contraction) -> Head | None:

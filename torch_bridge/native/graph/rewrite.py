@@ -5,11 +5,11 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 from jax.extend import core
 
 from torch_bridge.mends.flow import Flow, variables
+from torch_bridge.mends.marks import Mark, mark_p
 from torch_bridge.native.graph import convolutions
 from torch_bridge.native.graph.contractions import head_of, is_candidate, is_depthwise
 from torch_bridge.native.graph.fusion import Fusion
@@ -18,7 +18,7 @@ from torch_bridge.native.graph.program import live, traced
 from torch_bridge.native.graph.views import Views
 from torch_bridge.xla.jaxprs import with_inner
 
-_WORTH_TURNING = 16  # Columns. With fewer, XLA transposes a result faster than the tail does.
+_TO_TRANSPOSE = 2  # Cycles for each element, in XLA.
 
 
 def _with_its_padding(equation: Any, maker: Any) -> Any:
@@ -72,16 +72,23 @@ def _wanted_order(var: Any, readers: dict[Any, list[Any]]) -> list[int]:
 
 def _with_head(equation: Any, views: Views, order: Sequence[int]) -> tuple[list[Any], Head | None]:
     """Equations in the place of a candidate, and the head of the first if it has one."""
-    if list(order) != sorted(order):
-        head, (result,) = head_of(equation, views, order), equation.outvars
-        if head is not None and head.columns >= _WORTH_TURNING:
-            turned = core.Var(result.aval.update(shape=tuple(result.aval.shape[x] for x in order)))
-            back = functools.partial(jax.lax.transpose, permutation=np.argsort(order).tolist())
-            return [
-                equation.replace(outvars=[turned]),
-                *traced(back, [turned], result, equation),
-            ], head
-    return [equation], head_of(equation, views, sorted(order))
+    (result,), plain = equation.outvars, head_of(equation, views, sorted(order))
+    if plain is None or list(order) == sorted(order):
+        return [equation], plain
+    head, back = head_of(equation, views, order), np.argsort(order).tolist()
+    if head is not None and head.cycles <= plain.cycles + _TO_TRANSPOSE * result.aval.size:
+        raw = core.Var(result.aval.update(shape=tuple(result.aval.shape[x] for x in order)))
+        rest = traced(lambda x: x.transpose(back), [raw], result, equation)
+        return [equation.replace(outvars=[raw]), *rest], head
+    if equation.primitive.name == "dot_general" or is_depthwise(equation):
+        return [equation], plain
+    # A weight's gradient. Each loop of an optimizer would transpose it again.
+    raw = core.Var(result.aval)
+    rest = traced(
+        lambda x: mark_p.bind(x.transpose(order), how=Mark.STORED).transpose(back),
+        [raw], result, equation,
+    )  # fmt: skip
+    return [equation.replace(outvars=[raw]), *rest], plain
 
 
 def _rewritten(jaxpr: Any, done: dict[Any, Any]) -> Any:
