@@ -24,8 +24,11 @@ def panel_width() -> int:
     return tiles.panel_width(machine.lanes())
 
 
-def with_kernels(closed: Any) -> Any:
-    """A closed jaxpr in which they compute the float32 products, convolutions and reductions."""
+def with_kernels(closed: Any, replaced: int = 0) -> Any:
+    """A closed jaxpr in which they compute the float32 products, convolutions and reductions.
+
+    So many of its first results take the buffers of its first inputs.
+    """
     from torch_bridge.native.graph import rewrite
 
-    return rewrite.with_kernels(closed)
+    return rewrite.with_kernels(closed, replaced)

@@ -1,5 +1,6 @@
 """Convolutions, computed channels-last."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -115,12 +116,23 @@ def _convolution_backward(
     if is_empty(x.shape):
         return [out and jnp.zeros(out.shape, out.dtype) for out in ctx.out]
 
-    def forward(x: Array, weight: Array) -> Array:
-        return _convolution(ctx, x, weight, None, *geometry)
-
-    result, pull_back = jax.vjp(forward, x, weight)
+    is_depthwise = ctx.target.is_native(x.dtype) and 1 < geometry[-1] == x.shape[1] == grad.shape[1]
+    # The slices have a better gradient for such a weight than a convolution has.
+    inner = (
+        dataclasses.replace(ctx, target=ctx.target.without(Kernel.NATIVE)) if is_depthwise else ctx
+    )
+    result, pull_back = jax.vjp(
+        lambda *pair: _convolution(inner, *pair, None, *geometry), x, weight
+    )
     of_bias = lax.reduce_sum(cast(grad, wide), (0, *range(2, grad.ndim))) if wanted[2] else None
     found = [*pull_back(cast(grad, result.dtype)), of_bias]
+    if is_depthwise and not geometry[3]:
+        steps = [per_axis(values, x.ndim - 2) for values in geometry[:3]]
+        left_over = [
+            (size + 2 * padding - dilation * (taps - 1) - 1) % stride
+            for size, taps, stride, padding, dilation in zip(x.shape[2:], weight.shape[2:], *steps)
+        ]
+        found[0] = _convolution(ctx, grad, weight, None, *steps, True, left_over, geometry[-1])
     return [
         out and (jnp.zeros(out.shape, out.dtype) if value is None else value)
         for value, out in zip(found, ctx.out)

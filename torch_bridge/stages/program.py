@@ -23,13 +23,16 @@ from torch_bridge.xla.narrowing import narrowed
 from torch_bridge.xla.status import Status
 
 
-def fitted(function: Callable[..., Any], target: Target) -> Callable[..., Any]:
-    """A function of arrays in the target's widths and kernels, and clear of its compiler's faults."""
+def fitted(function: Callable[..., Any], target: Target, replaced: int = 0) -> Callable[..., Any]:
+    """A function of arrays in the target's widths and kernels, and clear of its compiler's faults.
+
+    So many of its first results take the buffers of its first inputs.
+    """
     widths = target.index_bits == 32, target.float_bits == 32
 
     def rewrite(jaxpr: Any) -> Any:
         if Kernel.NATIVE in target.kernels:
-            jaxpr = native.with_kernels(jaxpr)
+            jaxpr = native.with_kernels(jaxpr, replaced)
         return mended(narrowed(jaxpr, *widths), target.faults)
 
     return rewritten(function, rewrite)
@@ -115,8 +118,9 @@ class Program(Kept):
 
         function.__name__ = self.name
         state = jax.tree.map(lambda x: x.sharding, [self.inputs[s] for s in self.replaced])
+        replaced = len(jax.tree.leaves([self.inputs[s] for s in self.replaced])) * self.donates
         jitted = jax.jit(
-            fitted(function, target),
+            fitted(function, target, replaced),
             donate_argnums=range(len(self.donated) if self.donates else 0),
             out_shardings=(state, self.whole if target.mesh is None else None, self.whole),
             keep_unused=True,

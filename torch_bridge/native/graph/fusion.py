@@ -7,16 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from torch_bridge.mends.flow import variables
+from torch_bridge.mends.flow import is_fusible, variables
 from torch_bridge.native import machine
 from torch_bridge.native.code import plans
 from torch_bridge.native.code.tail import Store
 from torch_bridge.native.graph.heads import Head
 from torch_bridge.native.graph.program import users
-from torch_bridge.native.graph.tails import Space, Tail, reduced, step_name
+from torch_bridge.native.graph.tails import Space, Tail, plain_space, reduced, step_name
 from torch_bridge.native.graph.views import Views
 
 SMALLEST = 2**9  # Elements of a reduction.
+_CHEAP_COPY = 2**14  # Elements.
 _REACH = 48  # Equations after the last that joined a tail, in which another may.
 _LONGEST_ROW, _FEWEST_TO_SUM = 2**18, 16
 
@@ -67,7 +68,21 @@ class Fusion:
                     return Tail(space, self._views, None)
                 if step_name(equation) or any(map(self._views.is_moved, equation.outvars)):
                     reached.update(equation.outvars)
-        return None
+        space = plain_space(seed.outvars[0].aval) if step_name(seed) else None
+        return space and Tail(space, self._views, None)
+
+    def _is_stored(self, atom: Any) -> bool:
+        """Whether an array is in memory whatever reads it."""
+        maker = self._makers.get(atom) if variables([atom]) else None
+        return maker is None or id(maker) in self._settled or not is_fusible(maker)
+
+    def _pays_alone(self, tail: Tail, results: Sequence[Any]) -> bool:
+        """Whether elementwise work needs no more trips through memory here than in XLA's loops.
+
+        Those can also write over an old state.
+        """
+        may_replace = any(0 in self._users[var] and var.aval.size > _CHEAP_COPY for var in results)
+        return bool(tail.arrays) and all(map(self._is_stored, tail.arrays)) and not may_replace
 
     def _add(self, tail: Tail, equation: Any) -> bool:
         """Take an equation in, after the elementwise ones whose results only it reads."""
@@ -111,16 +126,20 @@ class Fusion:
     def _best(self, tail: Tail, own: Sequence[Any]) -> list[Any] | None:
         """Its first members, so many that most is reduced, and then that least is stored."""
         best: Any = None
+        reduces = any(map(reduced, tail.members))
         for length in range(not own, len(tail.members) + 1):
             members = tail.members[:length]
             results = self._results([*own, *(x.outvars[0] for x in members)], members)
             if any(var.aval.dtype != np.float32 for var in results):
                 continue
             stored = sum(tail.values[var][1] is Store.WHOLE for var in results)
-            score = sum(reduced(x) is not None for x in members), -max(stored, 1)
+            score = (
+                sum(reduced(x) is not None for x in members),
+                -max(stored, 1 if own or reduces else 2),
+            )
             if len(results) <= plans.MOST_BUFFERS // 2 and (best is None or score >= best[0]):
                 best = score, members
-        return best[1] if best and (own or best[0][0]) else None
+        return best and best[1]
 
     def _fuse(self, seed: Any) -> bool:
         if (trial := self._start(seed)) is None:
@@ -133,7 +152,10 @@ class Fusion:
         tail: Any = self._start(seed)
         for equation in members:
             tail.add(equation)
-        calls = tail.equations(self._results(tail.values, members), seed)
+        results = self._results(tail.values, members)
+        if not (own or any(map(reduced, members)) or self._pays_alone(tail, results)):
+            return False
+        calls = tail.equations(results, seed)
         self._replace([seed, *members] if own else members, calls)
         return True
 

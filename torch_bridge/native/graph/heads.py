@@ -15,7 +15,7 @@ from torch_bridge.native.code import plans
 from torch_bridge.native.code.tail import Expression
 
 _TASKS_A_THREAD = 32  # With fewer, threads wait for the last one.
-_LEAST_TASK, _LEAST_SHARED = 8_000, 24_000  # Cycles.
+_LEAST_TASK, _LEAST_SHARED = 16_000, 10_000  # Cycles.
 
 
 class Head(NamedTuple):
@@ -32,7 +32,7 @@ class Head(NamedTuple):
 def sharing(cycles: float) -> tuple[int, int]:
     """The threads for so much work, and the number of tasks to aim for."""
     threads = machine.cores() if cycles >= _LEAST_SHARED else 1
-    tasks = min(threads * _TASKS_A_THREAD, math.ceil(cycles / _LEAST_TASK))
+    tasks = min(threads * _TASKS_A_THREAD, 2 * math.ceil(cycles / _LEAST_TASK / 2))
     return threads, tasks if threads > 1 else 1
 
 
@@ -54,6 +54,7 @@ class Kernel:
     expression: Expression
     tail_plan: np.ndarray
     shapes: Sequence[tuple[int, ...]]
+    in_place: dict[int, int]  # By operand, the result that overwrites it.
 
 
 def _call(*arrays: Any, kernel: Kernel) -> Any:
@@ -63,7 +64,8 @@ def _call(*arrays: Any, kernel: Kernel) -> Any:
         plan = plan._replace(flat_buffer=len(arrays) + len(shapes))
         shapes.append((head.scratch,))
     results = [jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes]
-    call = jax.ffi.ffi_call(machine.target(head.name, kernel.expression), results)
+    name = machine.target(head.name, kernel.expression)
+    call = jax.ffi.ffi_call(name, results, input_output_aliases=kernel.in_place)
     return call(*arrays, head=plans.encoded(plan), tail=kernel.tail_plan)[: len(kernel.shapes)]
 
 

@@ -15,6 +15,7 @@ from torch_bridge.native.graph.contractions import head_of, is_candidate, is_dep
 from torch_bridge.native.graph.fusion import Fusion
 from torch_bridge.native.graph.heads import Head
 from torch_bridge.native.graph.program import live, traced
+from torch_bridge.native.graph.updates import with_updates
 from torch_bridge.native.graph.views import Views
 from torch_bridge.xla.jaxprs import with_inner
 
@@ -91,9 +92,9 @@ def _with_head(equation: Any, views: Views, order: Sequence[int]) -> tuple[list[
     return [equation.replace(outvars=[raw]), *rest], plain
 
 
-def _rewritten(jaxpr: Any, done: dict[Any, Any]) -> Any:
+def _rewritten(jaxpr: Any, done: dict[Any, Any], replaced: int = 0) -> Any:
     if not isinstance(jaxpr, core.Jaxpr):  # A closed one.
-        return jaxpr.replace(jaxpr=_rewritten(jaxpr.jaxpr, done))
+        return jaxpr.replace(jaxpr=_rewritten(jaxpr.jaxpr, done, replaced))
     flow = Flow(jaxpr)
     prepared, readers = list(_prepared(flow)), collections.defaultdict(list)
     for reader, atoms in [*((x, x.invars) for x, _ in prepared), (None, flow.results)]:
@@ -109,10 +110,15 @@ def _rewritten(jaxpr: Any, done: dict[Any, Any]) -> Any:
         for part in parts:
             views.add(part)
         equations += parts
-    fused = Fusion(live(equations, flow.results), flow.results, views, heads).run()
+    equations = live(equations, flow.results)
+    if replaced:
+        pairs = zip(flow.results[:replaced], jaxpr.invars)
+        state = {new: old for new, old in pairs if variables([new])}
+        equations = with_updates(equations, flow.results, views, state)
+    fused = Fusion(equations, flow.results, views, heads).run()
     return jaxpr.replace(eqns=live(fused, flow.results), outvars=flow.results)
 
 
-def with_kernels(closed: Any) -> Any:
+def with_kernels(closed: Any, replaced: int) -> Any:
     """A closed jaxpr with the same values, up to rounding."""
-    return _rewritten(closed, {})
+    return _rewritten(closed, {}, replaced)

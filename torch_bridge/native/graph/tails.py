@@ -16,7 +16,10 @@ from torch_bridge.native.graph.program import traced
 from torch_bridge.native.graph.views import View, Views, dense, divided, joined
 
 _MOST_STEPS, _MOST_OPERANDS = 96, plans.MOST_BUFFERS // 2 - 2
+SMALLEST = 2**8  # Elements, for elementwise work alone.
+_SHORTEST_ROW, _LONGEST_ROW = 16, 2**16
 _POWERS = {2: "square", 3: "cube"}
+_LONG, _SERIES = ("erf", "exp", "logistic", "tanh"), 12  # Each counts as so many steps.
 _ON_BITS = ("and", "or", "not", "from_bits")
 
 
@@ -31,6 +34,15 @@ class Space(NamedTuple):
     def rows(self) -> int:
         """In all stretches."""
         return self.stretches * self.stretch
+
+
+def plain_space(aval: Any) -> Space | None:
+    """The space for elementwise work alone, if an array is large enough and has rows to share."""
+    if aval.size < SMALLEST:
+        return None
+    lengths = (math.prod(aval.shape[axis:]) for axis in reversed(range(aval.ndim)))
+    columns = next((length for length in lengths if length >= _SHORTEST_ROW), aval.size)
+    return Space(1, aval.size // columns, columns) if columns <= _LONGEST_ROW else None
 
 
 def step_name(equation: Any) -> str | None:
@@ -146,13 +158,31 @@ class Tail:
 
     def _rows_head(self) -> Head:
         space = self.space
-        threads, tasks = sharing(space.rows * space.columns * (len(self._steps) / 12 + 0.3))
+        steps = sum(_SERIES if step.what in _LONG else 1 for step in self._steps)
+        threads, tasks = sharing(math.prod(space) * (steps / 12 + 0.3))
         each = evenly(space.stretch, min(rows.MOST_ROWS, count(space.rows, tasks)), 1)
         tasks = space.stretches * count(space.stretch, each)
         return Head("rows", rows.Rows(threads, tasks, *space[1:], each), (), space.columns)
 
-    def equations(self, results: Sequence[Any], near: Any) -> list[Any]:
-        """The call that gives these of its values, and what adds up the blocks' sums."""
+    def _place_of(self, var: Any) -> int | None:
+        """Which operand a variable is, if each element is read only in its own place."""
+        leaves = [(kind, *leaf) for kind, leaf in self._leaves if kind is not Leaf.NUMBER]
+        places = [at for at, leaf in enumerate(leaves) if leaf[1].atom is var]
+        rows = joined([(self.space.rows, self.space.columns)]) or ((1, 0),)
+        is_own = len(places) == 1 and leaves[places[0]] == (Leaf.FLOATS, _Operand(var), 0, rows)
+        return places[0] if is_own else None
+
+    @property
+    def arrays(self) -> list[Any]:
+        """The operands that are as large as its values."""
+        atoms = (leaf[0].atom for kind, leaf in self._leaves if kind is not Leaf.NUMBER)
+        return [atom for atom in atoms if atom.aval.size >= math.prod(self.space)]
+
+    def equations(self, results: Sequence[Any], near: Any, replaced: Any = ()) -> list[Any]:
+        """The call that gives these of its values, and what adds up the blocks' sums.
+
+        A tail of one pass may be told, for some results, the input whose buffer they take.
+        """
         head, space, after = self._head or self._rows_head(), self.space, []
         operands, fields, outvars = list(head.operands), [], []
         for kind, leaf in self._leaves:
@@ -174,7 +204,12 @@ class Tail:
         stores = tuple(self.values[var] for var in results)
         expression = Expression(len(head.operands), tuple(self._steps), stores)
         shapes = [var.aval.shape for var in outvars]
-        kernel = Kernel(head, expression, expression.plan(space.columns, fields), shapes)
+        in_place = {
+            place: at
+            for at, var in enumerate(results)
+            if var in replaced and (place := self._place_of(replaced[var])) is not None
+        }
+        kernel = Kernel(head, expression, expression.plan(space.columns, fields), shapes, in_place)
         call = near.replace(
             primitive=kernel_p, params={"kernel": kernel}, invars=operands, outvars=outvars
         )
