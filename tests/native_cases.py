@@ -4,6 +4,7 @@ import re
 
 import jax
 import numpy as np
+import pytest
 
 from torch_bridge import native
 from torch_bridge.xla.jaxprs import rewritten
@@ -11,6 +12,10 @@ from torch_bridge.xla.jaxprs import rewritten
 
 def heads_in(lowered):
     return re.findall(r"custom_call @torch_bridge_([a-z]+)_", lowered.as_text())
+
+
+def seeds(quick, many):
+    return [*range(quick), *(pytest.param(n, marks=pytest.mark.sweep) for n in range(quick, many))]
 
 
 def normal(random, *shape):

@@ -124,7 +124,7 @@ def test_no_tensor_is_a_constant_of_the_program():
         module = Lambda(forward, net=nn.Linear(4, size), plain=torch.randn(size))
         return JittableModule(module).lower(torch.randn(2, 4)).as_text()
 
-    assert len(text(900)) == len(text(100))
+    assert len(text(900)) == len(text(300))
 
 
 def test_recompiling_is_logged_with_its_cause(caplog):

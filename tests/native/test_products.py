@@ -5,13 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from native_cases import check, normal
+from native_cases import check, normal, seeds
 
 SIZES = [1, 2, 3, 5, 8, 16, 17, 32, 49, 64, 100, 130, 200]
-
-
-def seeds(quick, many):
-    return [*range(quick), *(pytest.param(n, marks=pytest.mark.sweep) for n in range(quick, many))]
 
 
 def viewed(random, shape):

@@ -1,5 +1,6 @@
 """Each pass does what it is for, and changes no result."""
 
+import functools
 import random
 
 import jax
@@ -73,14 +74,16 @@ def test_batch_norm_folds_into_its_convolution():
 
 
 def test_channels_stay_last_between_convolutions():
-    found = operators_after(channels_last, block()[::2], torch.randn(2, 3, 16, 16))
+    run = functools.partial(channels_last, target=TARGETS["cpu"].within_xla())
+    found = operators_after(run, block()[::2], torch.randn(2, 3, 16, 16))
     between = found[found.index(convolution) + 1 :]
     assert between.count(linear) == 1
     assert between.count(aten.permute.default) <= 2  # The second kernel, and the result.
 
 
 def test_products_of_one_input_are_joined():
-    assert operators_after(prepare_products, projections(), torch.randn(4, 128)).count(linear) == 1
+    run = functools.partial(prepare_products, target=TARGETS["cpu"].within_xla())
+    assert operators_after(run, projections(), torch.randn(4, 128)).count(linear) == 1
 
 
 @pytest.mark.parametrize(("axis", "shared"), [(2, True), (1, False)])

@@ -9,6 +9,7 @@ from jax.extend import core
 from torch_bridge.mends.marks import Mark, mark_p
 from torch_bridge.xla.jaxprs import CALLS
 
+KERNEL = "torch_bridge_kernel"  # The primitive that calls one of `native/`.
 _SMALL = 64  # Equations. A larger function stays a call, so that JAX lowers it once.
 _MOVING = """
     abs broadcast_in_dim clamp concatenate convert_element_type copy dynamic_slice
@@ -33,7 +34,7 @@ def is_fusible(equation: Any) -> bool:
     """Whether XLA may compute an equation's results inside those that use them."""
     name = equation.primitive.name
     apart = name in ("dot_general", "conv_general_dilated", "sort", "top_k", "fft", "pallas_call")
-    return not apart and name not in ("while", "scan", "torch_bridge_kernel")
+    return not apart and name not in ("while", "scan", KERNEL)
 
 
 class Flow:

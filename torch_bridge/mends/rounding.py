@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from jax.extend import core
 
-from torch_bridge.mends.flow import MOVES, Flow, is_float, is_fusible, variables
+from torch_bridge.mends.flow import KERNEL, MOVES, Flow, is_float, is_fusible, variables
 from torch_bridge.mends.marks import Mark
 
 _PICKING = """
@@ -76,14 +76,15 @@ def _leaving(given: Sequence[_Sources]) -> set[Any]:
 def _of_result(equation: Any, var: Any, given: Sequence[_Sources]) -> _Sources:
     name, itself = equation.primitive.name, frozenset([var])
     narrow = var.aval.dtype.itemsize < 4  # XLA keeps more bits of these, until it stores them.
-    if name in MOVES or name in _PICKS:
+    picks = name in _PICKS or (name == KERNEL and equation.params["kernel"].picks)
+    if name in MOVES or picks:
         products = frozenset().union(*(one.products for one in given))
         loose = frozenset().union(*(one.loose for one in given))
         if narrow and name == "convert_element_type":
             loose |= itself
         if len(products) + len(loose) > _MOST_SOURCES:
             return _Sources(itself, itself)
-        picked = name in _PICKS or any(one.picked for one in given)
+        picked = picks or any(one.picked for one in given)
         return _Sources(products, loose, picked) if products or loose else _SETTLED
     if not is_fusible(equation):
         return _SETTLED

@@ -10,17 +10,21 @@ from collections.abc import Callable
 import jax
 import llvmlite.binding as llvm
 
+from torch_bridge.errors import BridgeError
 from torch_bridge.native.code import blocks, depthwise, dots, frames, rows, tail, threads, tiles
 from torch_bridge.native.code.functions import Module
 from torch_bridge.native.code.values import POINTER
 
 _HEADS = {module.__name__.rpartition(".")[2]: module for module in (depthwise, dots, rows, tiles)}
+_OLDEST_LLVM = (20,)
 _lock = threading.Lock()
 
 
 @functools.cache
 def lanes() -> int:
     """The floats in a vector, or 0 if the kernels do not suit this processor."""
+    if llvm.llvm_version_info < _OLDEST_LLVM:  # Another package may have installed that one.
+        return 0
     has = llvm.get_host_cpu_features()
     if not (has.get("avx2") and has.get("fma")):
         return 0
@@ -77,7 +81,12 @@ class _Linker:
         if name not in self._known:
             self._add(define)
             handler = ctypes.CFUNCTYPE(None)(self._engine.get_function_address(name))
-            jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), platform="cpu")
+            try:
+                jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), platform="cpu")
+            except jax.errors.JaxRuntimeError as error:
+                raise BridgeError(
+                    f'JAX {jax.__version__} refused a CPU kernel. kernels="xla" uses none.\n{error}'
+                ) from error
             self._known.add(name)
         return name
 

@@ -122,7 +122,7 @@ def _convolution_backward(
         dataclasses.replace(ctx, target=ctx.target.without(Kernel.NATIVE)) if is_depthwise else ctx
     )
     result, pull_back = jax.vjp(
-        lambda *pair: _convolution(inner, *pair, None, *geometry), x, weight
+        lambda x, weight: _convolution(inner, x, weight, None, *geometry), x, weight
     )
     of_bias = lax.reduce_sum(cast(grad, wide), (0, *range(2, grad.ndim))) if wanted[2] else None
     found = [*pull_back(cast(grad, result.dtype)), of_bias]
@@ -132,7 +132,8 @@ def _convolution_backward(
             (size + 2 * padding - dilation * (taps - 1) - 1) % stride
             for size, taps, stride, padding, dilation in zip(x.shape[2:], weight.shape[2:], *steps)
         ]
-        found[0] = _convolution(ctx, grad, weight, None, *steps, True, left_over, geometry[-1])
+        transposed: Any = *steps, True, left_over, geometry[-1]
+        found[0] = _convolution(ctx, grad, weight, None, *transposed)
     return [
         out and (jnp.zeros(out.shape, out.dtype) if value is None else value)
         for value, out in zip(found, ctx.out)

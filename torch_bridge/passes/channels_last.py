@@ -13,7 +13,7 @@ from torch_bridge.ir.schemas import overloads
 from torch_bridge.ops.channels_last import group_norm, max_pool, per_channel
 from torch_bridge.ops.convolution import keeps_kernel
 from torch_bridge.ops.windows import FEW_TAPS, per_axis
-from torch_bridge.passes.convolutions import convolve
+from torch_bridge.passes.convolutions import convolve, convolve_natively
 from torch_bridge.passes.editing import (
     Editor,
     calls,
@@ -74,30 +74,25 @@ class _Rewriter:
 
     def _over_space(self, node: fx.Node, edit: Editor) -> bool:
         """Rewrite a reduction of all of space, as in batch norm, whose result needs no layout."""
-        if (
-            not calls(node, *_REDUCTIONS, aten.var_mean.correction)
-            or node.args[0] not in self._last
-        ):
+        given = named(node) if calls(node, *_REDUCTIONS, aten.var_mean.correction) else {}
+        if (x := self._last.get(given.pop("self", None))) is None or not given["dim"]:
             return False
-        x, dims = self._last[node.args[0]], node.args[1]  # type: ignore[index]
-        rank = len(shape(x))
-        kept = set(range(rank)) - {dim % rank for dim in dims or ()}  # type: ignore[union-attr]
-        if not dims or not kept <= {0, 1}:
+        rank, spec = len(shape(x)), node.meta["spec"]
+        kept = sorted(set(range(rank)) - {dim % rank for dim in given["dim"]})
+        if max(kept, default=0) > 1:
             return False
-        given = named(node) | {"self": x, "dim": [_to_first(rank)[dim] for dim in dims]}  # type: ignore[union-attr]
-        is_one = isinstance(node.meta["spec"], Spec)
-        takers = [node] if is_one else list(node.users)
-        sizes = tuple(shape(x)[-axis] for axis in sorted(kept))
-        spec = Spec(sizes, dtype(takers[0]))
-        specs = spec if is_one else [Spec(sizes, one.dtype) for one in node.meta["spec"]]
-        result = edit.add(node.target, specs, given.pop("self"), **given | {"keepdim": False})
-        for taker in takers:
-            one = (
-                result
-                if is_one
-                else edit.add(operator.getitem, specs[taker.args[1]], result, taker.args[1])
-            )  # type: ignore
-            taker.replace_all_uses_with(edit.reshape(one, shape(taker)))
+        given |= {"dim": [_to_first(rank)[dim] for dim in given["dim"]], "keepdim": False}
+        sizes = tuple(shape(x)[-axis] for axis in kept)
+        if isinstance(spec, Spec):
+            pairs = [(node, edit.add(node.target, Spec(sizes, spec.dtype), x, **given))]
+        else:
+            both = edit.add(node.target, [Spec(sizes, one.dtype) for one in spec], x, **given)
+            pairs = [
+                (user, edit.add(user.target, Spec(sizes, dtype(user)), both, user.args[1]))
+                for user in node.users
+            ]
+        for old, new in pairs:
+            old.replace_all_uses_with(edit.reshape(new, shape(old)))
         return True
 
     def _is_last_inside(self, node: fx.Node) -> bool:
@@ -133,14 +128,10 @@ class _Rewriter:
             is_free = is_native or args[1] in self._fixed  # To rearrange the kernel.
             if not is_free and keeps_kernel(shape(args[1]), places, args[8]):
                 return None
-            return convolve(
-                edit,
-                is_native,
-                args[1] in self._fixed,
-                spec,
-                self._operand(edit, args[0], rank),
-                *args[1:],
-            )
+            given = spec, self._operand(edit, args[0], rank), *args[1:]
+            if is_native:
+                return convolve_natively(edit, args[1] in self._fixed, *given)
+            return convolve(edit, *given)
         if not any(n in self._last and len(shape(n)) == rank for n in node.all_input_nodes):
             return None
         if is_pointwise(node):

@@ -12,8 +12,8 @@ from torch_bridge.ops.linear import linear
 from torch_bridge.ops.windows import per_axis
 from torch_bridge.passes.editing import Editor, dtype, shape
 
-_MANY_PLACES = 24  # With fewer, the weights are the tall factor.
 _FEW_PLACES = 256  # Up to here XLA's convolution spends its time on packing the kernel.
+_MANY_PLACES = 24  # With fewer, our kernels do better to read the weights a row at a time.
 
 
 def _prepared(edit: Editor, weight: fx.Node, order: list[int]) -> fx.Node:
@@ -27,39 +27,15 @@ def _product(edit: Editor, x: fx.Node, weight: fx.Node, bias: Any) -> fx.Node:
     return edit.add(linear, Spec((shape(x)[0], shape(weight)[0]), dtype(x)), x, weight, bias, True)
 
 
-def _for_our_kernels(edit: Editor, weight: fx.Node, in_panels: bool) -> fx.Node:
-    """A kernel [*space, in, out], as a view of the layout that they read best."""
-    outputs, *rest = shape(weight)
-    width, space = native.panel_width(), range(2, len(rest) + 1)
-    if in_panels and outputs % width == 0:
-        panels = edit.reshape(weight, (outputs // width, width, *rest))
-        panels = _prepared(edit, panels, [0, *(axis + 1 for axis in space), 2, 1])
-        kernel = edit.permute(panels, [*range(1, len(rest) + 1), 0, len(rest) + 1])
-        return edit.reshape(kernel, (*rest[1:], rest[0], outputs))
-    is_ready = math.prod(rest[1:]) == 1 and weight.op == "placeholder"
-    kernel = (Editor.permute if is_ready else _prepared)(edit, weight, [0, *space, 1])
-    return edit.permute(kernel, [*range(1, len(rest) + 1), 0])
-
-
 def convolve(
-    edit: Editor,
-    is_native: bool,
-    is_fixed: bool,
-    spec: Spec,
-    x: fx.Node,
-    weight: fx.Node,
-    bias: Any,
-    *rest: Any,
+    edit: Editor, spec: Spec, x: fx.Node, weight: fx.Node, bias: Any, *rest: Any
 ) -> fx.Node:
     """The nodes for the arguments of `aten.convolution`, with channels last in x and the result."""
     outputs, channels, *sizes = shape(weight)
     geometry, groups = [per_axis(values, len(sizes)) for values in rest[:3]], rest[-1]
     space, taps = list(range(2, len(spec.shape))), math.prod(sizes)
     places, sources = math.prod(spec.shape[:-1]), math.prod(shape(x)[:-1])
-    if is_native and channels > 1:
-        kernel = _for_our_kernels(edit, weight, groups == 1 and places >= _MANY_PLACES and is_fixed)
-        return edit.add(convolution, spec, x, kernel, bias, *geometry, groups)
-    dense = not is_native and groups == 1 and spec.dtype.is_floating_point
+    dense = groups == 1 and spec.dtype.is_floating_point
     # Narrow floats would be rounded between the product and the sum.
     by_taps = dense and 1 < taps <= 9 and max(geometry[0]) == 1 and spec.dtype.itemsize >= 4
     if by_taps and places == sources <= _FEW_PLACES:
@@ -73,3 +49,24 @@ def convolve(
         return edit.reshape(_product(edit, x, weight, bias), spec.shape)
     kernel = _prepared(edit, weight, [*space, 1, 0])
     return edit.add(convolution, spec, x, kernel, bias, *geometry, groups)
+
+
+def convolve_natively(
+    edit: Editor, is_fixed: bool, spec: Spec, x: fx.Node, weight: fx.Node, bias: Any, *rest: Any
+) -> fx.Node:
+    """The same for `native/`, whose kernels see through views to the layout that is stored."""
+    outputs, channels, *sizes = shape(weight)
+    space, last, width = range(2, len(spec.shape)), len(sizes) + 1, native.panel_width()
+    places, groups = math.prod(spec.shape[:-1]), rest[-1]
+    if is_fixed and groups == 1 and places >= _MANY_PLACES and outputs % width == 0:
+        panels = edit.reshape(weight, (outputs // width, width, channels, *sizes))
+        panels = _prepared(edit, panels, [0, *(axis + 1 for axis in space), 2, 1])
+        kernel = edit.permute(panels, [*range(1, last + 1), 0, last + 1])
+        kernel = edit.reshape(kernel, (*sizes, channels, outputs))
+    elif channels == 1:
+        kernel = _prepared(edit, weight, [*space, 1, 0])
+    else:  # Each output's terms side by side, as in a linear layer.
+        is_ready = math.prod(sizes) == 1 and weight.op == "placeholder"
+        kernel = (Editor.permute if is_ready else _prepared)(edit, weight, [0, *space, 1])
+        kernel = edit.permute(kernel, [*range(1, last + 1), 0])
+    return edit.add(convolution, spec, x, kernel, bias, *rest[:3], groups)

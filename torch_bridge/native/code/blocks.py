@@ -88,8 +88,8 @@ def define(module: Module) -> None:
             start = Memory(source, FLOAT) + (row * stride + column)
             square = transposed([(start + stride * at).load(SIDE) for at in range(SIDE)])
             end = Memory(result, FLOAT) + (column * its_stride + row)
-            for at, vector in enumerate(square):
-                (end + its_stride * at).store(vector)
+            for number, vector in enumerate(square):
+                (end + its_stride * number).store(vector)
 
 
 def block(f: Function) -> Memory:
@@ -102,7 +102,8 @@ def deliver(f: Function, call: Call, plan: Any, part: Part, sums: Memory, is_tur
     rows, columns = (part.row, part.rows), (part.column, part.columns)
     start, numbers = locate(f, part.batch, plan.result_batches), f.stack(INT, MOST_COLUMNS)
     spare = block(f)
-    for wants_turned, (first, count), (column, width) in ((0, rows, columns), (1, columns, rows)):
+    for wants_turned in (False, True):
+        (first, count), (column, width) = (columns, rows) if wants_turned else (rows, columns)
         with f.when(plan.result_turned.equals(wants_turned)):
             f.call("walk", numbers, first, count, plan.result_rows, start)
             memory, stride = sums, DOWN if wants_turned else ACROSS

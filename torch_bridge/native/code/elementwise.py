@@ -20,6 +20,7 @@ _TANH = (
     [1.0, 0.46714345, 0.025876993, 0.0003285639, 7.776581e-07],
     9.0,
 )
+_AS_IN_PYTHON = "add", "sub", "mul", "neg", "lt", "le", "gt", "ge"
 _WHOLE = 1.5 * 2**23  # A sum with this is whole, and has the other term in its low bits.
 _LN2_HIGH = 0.693359375  # With few bits, so that its multiples are exact.
 
@@ -56,7 +57,7 @@ def larger(x: Value, y: Value) -> Value:
 
 
 PRIMITIVES: dict[str, Callable[..., Value]] = {
-    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "lt", "le", "gt", "ge")},
+    **{name: getattr(operator, name) for name in _AS_IN_PYTHON},
     "abs": lambda x: x.intrinsic("fabs"),
     "add_any": operator.add,
     "and": operator.and_,
@@ -78,4 +79,4 @@ PRIMITIVES: dict[str, Callable[..., Value]] = {
     # These stand for `integer_pow` and `convert_element_type`.
     "cube": lambda x: x * x * x,
     "from_bits": lambda x: x.to("uitofp", FLOAT),
-}  # fmt: skip
+}

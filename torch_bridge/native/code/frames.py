@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch_bridge.native.code.functions import Function, Module
-from torch_bridge.native.code.plans import Call
+from torch_bridge.native.code.plans import CALL_SIZE, Call
 from torch_bridge.native.code.values import INT, POINTER, Memory, Value
 
 VERSION = 0, 3
@@ -47,7 +47,7 @@ def define_entry(module: Module) -> None:
             version[0], version[1] = VERSION
             is_question.set(1)
         with f.when(is_question.get().equals(0)):
-            call, attributes = Call(f.stack(POINTER, Call.SIZE)), _words(frame[_ATTRIBUTES])
+            call, attributes = Call(f.stack(POINTER, CALL_SIZE)), _words(frame[_ATTRIBUTES])
             head, tail = (_words(attributes[at])[_ARRAY_DATA] for at in range(2))
             call.fill(address, head, tail, finish)
             first = f.number(0)

@@ -1,5 +1,6 @@
 """Copies a product's flat factor to panels: [batches, panels, terms, the columns of a tile]."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -29,7 +30,7 @@ class Packing(NamedTuple):
 def are_neighbours(offsets: Sequence[Value]) -> Value:
     """Whether each of some offsets is the next after the one before."""
     result = (offsets[1] - offsets[0]).equals(1)
-    for before, after in zip(offsets[1:], offsets[2:]):
+    for before, after in itertools.pairwise(offsets[1:]):
         result &= (after - before).equals(1)
     return result
 

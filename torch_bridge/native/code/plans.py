@@ -14,7 +14,8 @@ from torch_bridge.native.code.values import INT, POINTER, Memory, Value
 
 Axes = Sequence[tuple[int, int]]  # Sizes and strides, the outermost first.
 Table = Any  # Rows of integers.
-MOST_BUFFERS = 32
+MOST_BUFFERS = 40
+CALL_SIZE = 4 + MOST_BUFFERS
 
 
 def encoded(record: Sequence[Any]) -> np.ndarray:
@@ -43,7 +44,7 @@ def decoded(plan: Memory, kind: Any) -> Any:
 
 
 def locate(f: Function, index: Value, axes: Memory) -> Value:
-    """The offset of the element that has this number, counted along `Axes`, of which one is there."""
+    """The offset of the element that has this number, counted along one or more `Axes`."""
     offset, rest, count = f.variable(0), f.variable(index), axes[0]
     with f.loop(1, count) as back:
         axis = axes + ((count - back) * 2 + 1)
@@ -57,8 +58,6 @@ class Call(NamedTuple):
     """What the threads share of a call, as an array of addresses."""
 
     memory: Memory
-
-    SIZE = 4 + MOST_BUFFERS  # type: ignore[misc]
 
     @classmethod
     def at(cls, address: Value) -> "Call":

@@ -69,6 +69,20 @@ class Expression(NamedTuple):
     steps: tuple[Step, ...]
     results: tuple[tuple[int, Store], ...]
 
+    @property
+    def passes(self) -> list[int]:
+        """For each step, the passes over a row that have to end before it is known."""
+        found: list[int] = []
+        for what, inputs in self.steps:
+            found.append(max((found[at] for at in inputs), default=0) + (what in REDUCTIONS))
+        return found
+
+    def is_stored_last(self, result: int) -> bool:
+        """Whether no pass follows the one that stores a result, so it may overwrite an operand."""
+        passes, (step, form) = self.passes, self.results[result]
+        others = [passes[at] - (how is Store.ROWS) for at, how in self.results]
+        return form is Store.WHOLE and passes[step] >= max(others)
+
     def plan(self, columns: int, leaves: Sequence[Any]) -> np.ndarray:
         """Each leaf but the block has a float, or an offset and the `Axes` of its rows."""
         fields: list[int | Axes] = [columns]
@@ -85,10 +99,7 @@ class _Row:
         self.f, self.steps, self.width = f, expression.steps, width
         self.same: dict[int, Value] = {}  # The steps that are the same along the row.
         self.stored: dict[int, Memory] = {}  # Those that are in memory, from the first column.
-        self.passes: list[int] = []  # For each step, the reductions in a row that come before it.
-        for what, inputs in self.steps:
-            before = max((self.passes[at] for at in inputs), default=0)
-            self.passes.append(before + (what in REDUCTIONS))
+        self.passes = expression.passes
 
     def settle(self, turn: int) -> None:
         """Compute what is the same along the row, and is known before this pass."""

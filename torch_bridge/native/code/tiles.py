@@ -1,7 +1,7 @@
 """The head for most products: tiles of sums in registers, each of `ROWS` rows by some vectors.
 
-A tile broadcasts the tall factor's elements, so that one may have any strides, and be the windows of
-a convolution. The flat factor has to give vectors. If it does not, it is packed first.
+A tile broadcasts the tall factor's elements, so that one may have any strides, and be the windows
+of a convolution. The flat factor has to give vectors. If it does not, it is packed first.
 """
 
 from typing import NamedTuple

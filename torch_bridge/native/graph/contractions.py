@@ -14,6 +14,17 @@ from torch_bridge.native.graph.products import Contraction, planned
 from torch_bridge.native.graph.views import Axis, View, Views, dense, divided, joined, zipped
 
 SMALLEST = 2**14  # Products. XLA does fewer in line, with no call.
+_CALL = 50_000  # Cycles in which XLA hands a product to its threads.
+
+
+def _products(equation: Any) -> int:
+    left, right = (atom.aval for atom in equation.invars)
+    numbers = equation.params["dimension_numbers"]
+    if equation.primitive.name == "dot_general":
+        terms = math.prod(left.shape[axis] for axis in numbers[0][0])
+    else:
+        terms = right.size // right.shape[numbers.rhs_spec[0]]
+    return terms * equation.outvars[0].aval.size
 
 
 def is_candidate(equation: Any) -> bool:
@@ -23,12 +34,7 @@ def is_candidate(equation: Any) -> bool:
     avals = [atom.aval for atom in (*equation.invars, *equation.outvars)]
     if any(aval.dtype != np.float32 or not aval.size for aval in avals):
         return False
-    numbers = equation.params["dimension_numbers"]
-    if equation.primitive.name == "dot_general":
-        terms = math.prod(avals[0].shape[axis] for axis in numbers[0][0])
-    else:
-        terms = avals[1].size // avals[1].shape[numbers.rhs_spec[0]]
-    return terms * avals[2].size >= SMALLEST or is_depthwise(equation)
+    return _products(equation) >= SMALLEST or is_depthwise(equation)
 
 
 def is_depthwise(equation: Any) -> bool:
@@ -63,11 +69,12 @@ def _depthwise(equation: Any) -> Head:
     threads, wanted = sharing(result.size * len(taps) / machine.lanes())
     across = evenly(channels, blocks.MOST_COLUMNS, depthwise.VECTORS * machine.lanes())
     down = evenly(places, min(48, places * count(channels, across) // wanted), depthwise.PLACES)
-    plan = depthwise.Depthwise(
-        threads, count(places, down) * count(channels, across), places, channels, down, across, False,
-        *planar(source[1:-1], 1), *planar(result.shape[1:-1], 1),
-        *planar(params["window_strides"], 1), taps,
-    )  # fmt: skip
+    sizes = source[1:-1], result.shape[1:-1], params["window_strides"]
+    geometry = [number for pair in sizes for number in planar(pair, 1)]
+    tasks = count(places, down) * count(channels, across)
+    plan = depthwise.Depthwise._make(
+        [threads, tasks, places, channels, down, across, False, *geometry, taps]
+    )
     return Head("depthwise", plan, tuple(equation.invars), channels)
 
 
@@ -113,6 +120,14 @@ def _of_convolution(equation: Any, source: View, kernel: View) -> tuple[Any, Any
     return [axes[at] for at in np.argsort(numbers.out_spec)], [*terms, (inputs, channel, of_input)]
 
 
+def _cycles_in_xla(equation: Any) -> float:
+    """A generous estimate. XLA does better on some products of few terms, rows or columns."""
+    if equation.primitive.name != "dot_general":
+        return math.inf
+    elements = sum(atom.aval.size for atom in (*equation.invars, *equation.outvars))
+    return _products(equation) / 8 + elements * 1.5 + _CALL
+
+
 def head_of(equation: Any, views: Views, order: Sequence[int]) -> Head | None:
     """The head for a candidate whose result is wanted with its axes in this order."""
     if is_depthwise(equation):
@@ -122,5 +137,6 @@ def head_of(equation: Any, views: Views, order: Sequence[int]) -> Head | None:
         if found := read(equation, *pair):
             result: tuple[Axis, ...] = tuple(joined(found[0][at]) for at in order)
             bases, offsets, _ = zip(*pair)
-            return planned(Contraction(bases, offsets, result, joined(found[1])))
+            head = planned(Contraction(bases, offsets, result, joined(found[1])))
+            return head if head and head.cycles <= _cycles_in_xla(equation) else None
     return None

@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -24,7 +25,7 @@ _LONGEST_ROW, _FEWEST_TO_SUM = 2**18, 16
 
 def _space_of(equation: Any) -> Space | None:
     """The space in which a reduction is worth a kernel."""
-    if (parts := reduced(equation)) is None or np.prod(parts) < SMALLEST:
+    if (parts := reduced(equation)) is None or math.prod(parts) < SMALLEST:
         return None
     before, within, after = parts
     if after == 1:
@@ -64,7 +65,7 @@ class Fusion:
         size, reached = max(x.aval.size for x in (*seed.invars, *seed.outvars)), set(seed.outvars)
         for equation in itertools.islice(self._pending, _REACH) if size >= SMALLEST else ():
             if equation is seed or not reached.isdisjoint(variables(equation.invars)):
-                if (space := _space_of(equation)) and np.prod(space) == size:
+                if (space := _space_of(equation)) and math.prod(space) == size:
                     return Tail(space, self._views, None)
                 if step_name(equation) or any(map(self._views.is_moved, equation.outvars)):
                     reached.update(equation.outvars)
@@ -84,50 +85,53 @@ class Fusion:
         may_replace = any(0 in self._users[var] and var.aval.size > _CHEAP_COPY for var in results)
         return bool(tail.arrays) and all(map(self._is_stored, tail.arrays)) and not may_replace
 
-    def _add(self, tail: Tail, equation: Any) -> bool:
-        """Take an equation in, after the elementwise ones whose results only it reads."""
-        for atom in variables(equation.invars):
-            view = self._views[atom]
-            maker = self._makers.get(view.base) if variables([view.base]) else None
-            if maker is None or id(maker) in self._settled or tail.holds(atom):
-                continue
-            is_whole = view.is_whole and atom.aval.size == np.prod(tail.space)
-            is_plain = step_name(maker) and not any(map(tail.holds, maker.invars))
-            if is_whole and is_plain and self._users[view.base] == {id(equation)}:
-                self._add(tail, maker)
-        return tail.add(equation)
+    def _with_feeders(self, tail: Tail, equation: Any) -> list[Any]:
+        """An equation, after the elementwise ones whose results only it reads."""
+        found: dict[int, Any] = {}
+        pending = [equation]
+        while pending and len(found) < _REACH:
+            reader = pending.pop()
+            found[id(reader)] = reader
+            for atom in variables(reader.invars):
+                view = self._views[atom]
+                maker = self._makers.get(view.base) if variables([view.base]) else None
+                if maker is None or id(maker) in self._settled or tail.holds(atom):
+                    continue
+                is_whole = view.is_whole and atom.aval.size == math.prod(tail.space)
+                if is_whole and step_name(maker) and self._users[view.base] == {id(reader)}:
+                    pending.append(maker)
+        return list(found.values())[::-1]
 
-    def _grow(self, tail: Tail, seed: Any) -> None:
+    def _grow(self, tail: Tail, seed: Any) -> list[int]:
+        """Take in all that can be. It gives the numbers of members at which the tail might end."""
         behind: set[Any] = set()  # What depends on the tail, and is neither in it nor its view.
-        idle = 0
+        ends, idle = [0] * (id(seed) in self._heads), 0
         for equation in self._pending:
             given = variables(equation.invars)
             if equation.effects or (idle := idle + 1) > _REACH:
-                return
+                break
             if not behind.isdisjoint(given):
                 behind.update(equation.outvars)
             elif any(self._views.is_moved(var) or tail.holds(var) for var in equation.outvars):
                 continue
             elif equation is seed or any(map(tail.holds, given)):
-                is_open = id(equation) not in self._settled
-                if (
-                    is_open
-                    and (step_name(equation) or reduced(equation))
-                    and self._add(tail, equation)
-                ):
+                is_known = step_name(equation) or reduced(equation)
+                if is_known and tail.add(self._with_feeders(tail, equation)):
+                    ends.append(len(tail.members))
                     idle = 0
                 else:
                     behind.update(equation.outvars)
+        return ends
 
     def _results(self, values: Iterable[Any], members: Sequence[Any]) -> list[Any]:
         inside = set(map(id, members))
         return [var for var in values if self._users[var] - inside]
 
-    def _best(self, tail: Tail, own: Sequence[Any]) -> list[Any] | None:
+    def _best(self, tail: Tail, ends: Sequence[int], own: Sequence[Any]) -> list[Any] | None:
         """Its first members, so many that most is reduced, and then that least is stored."""
         best: Any = None
         reduces = any(map(reduced, tail.members))
-        for length in range(not own, len(tail.members) + 1):
+        for length in ends:
             members = tail.members[:length]
             results = self._results([*own, *(x.outvars[0] for x in members)], members)
             if any(var.aval.dtype != np.float32 for var in results):
@@ -144,20 +148,31 @@ class Fusion:
     def _fuse(self, seed: Any) -> bool:
         if (trial := self._start(seed)) is None:
             return False
-        self._grow(trial, seed)
         own = seed.outvars if id(seed) in self._heads else []
-        members = self._best(trial, own)
+        members = self._best(trial, self._grow(trial, seed), own)
         if members is None:
             return False
         tail: Any = self._start(seed)
-        for equation in members:
-            tail.add(equation)
+        tail.add(members)
         results = self._results(tail.values, members)
         if not (own or any(map(reduced, members)) or self._pays_alone(tail, results)):
             return False
-        calls = tail.equations(results, seed)
-        self._replace([seed, *members] if own else members, calls)
+        members = [seed, *members] if own else members
+        made = [x for x in variables(tail.arrays) if x in self._makers]
+        earlier = self._recent_ancestors(members) if made else set()
+        spent = [x for x in made if self._users[x] <= earlier]
+        self._replace(members, tail.equations(results, seed, spent))
         return True
+
+    def _recent_ancestors(self, members: Sequence[Any]) -> set[int]:
+        """The ids of some equations, and of the nearest that have to run before them."""
+        found, pending = set(map(id, members)), collections.deque(members)
+        while pending and len(found) < 4 * _REACH:
+            for maker in filter(None, map(self._makers.get, variables(pending.popleft().invars))):
+                if id(maker) not in found:
+                    found.add(id(maker))
+                    pending.append(maker)
+        return found
 
     def _replace(self, members: Sequence[Any], calls: Sequence[Any]) -> None:
         """Put the calls after what they need, and before what needs them."""

@@ -10,6 +10,7 @@ import numpy as np
 from jax.extend import core
 from jax.interpreters import mlir
 
+from torch_bridge.mends.flow import KERNEL
 from torch_bridge.native import machine
 from torch_bridge.native.code import plans
 from torch_bridge.native.code.tail import Expression
@@ -19,7 +20,7 @@ _LEAST_TASK, _LEAST_SHARED = 16_000, 10_000  # Cycles.
 
 
 class Head(NamedTuple):
-    """What computes a kernel's blocks, and the shape [rows, columns] in which the tail sees them."""
+    """What computes a kernel's blocks. The tail sees them as rows of so many columns."""
 
     name: str
     plan: Any
@@ -56,6 +57,13 @@ class Kernel:
     shapes: Sequence[tuple[int, ...]]
     in_place: dict[int, int]  # By operand, the result that overwrites it.
 
+    @property
+    def picks(self) -> bool:
+        """Whether a result's elements may be those of an operand, as in a maximum."""
+        return any(
+            what in ("reduce_max", "max", "min", "select_n") for what, _ in self.expression.steps
+        )
+
 
 def _call(*arrays: Any, kernel: Kernel) -> Any:
     head, shapes = kernel.head, list(kernel.shapes)
@@ -64,12 +72,16 @@ def _call(*arrays: Any, kernel: Kernel) -> Any:
         plan = plan._replace(flat_buffer=len(arrays) + len(shapes))
         shapes.append((head.scratch,))
     results = [jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes]
+    operands = [
+        x.reshape(shapes[kernel.in_place[at]]) if at in kernel.in_place else x
+        for at, x in enumerate(arrays)
+    ]
     name = machine.target(head.name, kernel.expression)
     call = jax.ffi.ffi_call(name, results, input_output_aliases=kernel.in_place)
-    return call(*arrays, head=plans.encoded(plan), tail=kernel.tail_plan)[: len(kernel.shapes)]
+    return call(*operands, head=plans.encoded(plan), tail=kernel.tail_plan)[: len(kernel.shapes)]
 
 
-kernel_p = core.Primitive("torch_bridge_kernel")
+kernel_p = core.Primitive(KERNEL)
 kernel_p.multiple_results = True
 kernel_p.def_abstract_eval(
     lambda *_, kernel: [jax.core.ShapedArray(shape, np.float32) for shape in kernel.shapes]

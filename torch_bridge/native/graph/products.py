@@ -14,6 +14,9 @@ from torch_bridge.native.graph.views import Axis, Factor, joined
 _NEAR = 256  # Floats. Terms with a longer stride evict each other from the first cache.
 _CACHED = 2**16  # Floats of the flat factor that a task goes over again and again.
 _MOST_PIECES = 2**16
+_LONGEST_DOT = 2**16  # `dots` sums in one go, which would lose too many bits of a longer one.
+_ANY_SCRATCH = 2**23  # Floats. More is allowed only if that is about the factor's own size.
+_TASK = 400  # Cycles before and after a task's sums.
 
 
 class Contraction(NamedTuple):
@@ -63,8 +66,8 @@ def _ways(given: Contraction) -> Iterator[_Sides]:
         order = 1 if tall == 1 else -1
         rows, columns = (last, free) if tall == owner else (free, last)
         terms, offsets = _rising(arranged(given.terms), given.offsets[::order])
-        walks = map(arranged, (batches, rows, columns))
-        yield _Sides(given.operands[::order], offsets, *walks, terms, tall == owner)  # type: ignore[call-arg]
+        walks = arranged(batches), arranged(rows), arranged(columns)
+        yield _Sides(given.operands[::order], offsets, *walks, terms, tall == owner)
 
 
 def _blocks(sides: _Sides, cycles: float, units: tuple[int, int], widest: int) -> dict[str, Any]:
@@ -100,13 +103,20 @@ def _blocks(sides: _Sides, cycles: float, units: tuple[int, int], widest: int) -
 
 def _head(sides: _Sides, plan: Any, cycles: float, scratch: int = 0) -> Head:
     columns = plan.rows if sides.is_turned else plan.columns
-    return Head(type(plan).__name__.lower(), plan, sides.operands, columns, scratch, cycles)
+    return Head(
+        type(plan).__name__.lower(),
+        plan,
+        sides.operands,
+        columns,
+        scratch,
+        cycles + _TASK * plan.tasks,
+    )
 
 
 def _by_dots(sides: _Sides) -> Head | None:
     lanes, (terms, *steps) = machine.lanes(), sides.terms[-1]
     batches, rows, columns = map(_size, (sides.batches, sides.rows, sides.columns))
-    if len(sides.terms) > 1 or steps != [1, 1] or columns > min(rows, 32):
+    if len(sides.terms) > 1 or steps != [1, 1] or columns > min(rows, 32) or terms > _LONGEST_DOT:
         return None
     each = count(terms, lanes) * 0.6 + 3 + (not sides.is_turned) / 2
     cycles = batches * count(rows, dots.ROWS) * dots.ROWS * max(columns, 2) * each
@@ -167,8 +177,8 @@ def _packed(sides: _Sides, width: int) -> tuple[dict[str, Any], Axis, float, int
     ]
     by_lines = walk[-1][1] == 1 and walk[-1][0] >= blocks.SIDE
     by_squares = order[-1][1] == 1 and order[-1][0] >= blocks.SIDE
-    cycles = _size(batches) * _size(terms) * (columns + machine.lanes())
-    cycles *= (0.5 if by_lines else 0.7 if by_squares else 1.5) + 0.5 * (one > 16 * _CACHED)
+    each = (0.5 if by_lines else 0.7 if by_squares else 1.5) + 0.5 * (one > 16 * _CACHED)
+    cycles = _size(batches) * _size(terms) * (columns + machine.lanes()) * each
     across = evenly(columns, blocks.MOST_COLUMNS, width)
     down = count(sharing(cycles)[1], _size(batches) * count(columns, across))
     most = 32 if by_lines else blocks.MOST_OFFSETS
@@ -199,6 +209,8 @@ def _by_tiles(sides: _Sides) -> Head | None:
         terms, packing_cycles, scratch = sides.terms, 0, 0
     run, tall_step, flat_step = terms[-1]
     if depth // min(run, tiles.MOST_DEPTH) > _MOST_PIECES:
+        return None
+    if scratch > max(_ANY_SCRATCH, 2 * sides.operands[1].aval.size):
         return None
 
     # The cycles for one term of a tile's rows. A single vector is as slow as one and a third.

@@ -1,4 +1,4 @@
-"""A jaxpr as a flat list of equations that can be edited, with the views and users of its arrays."""
+"""What the edits of a flat list of equations share."""
 
 import collections
 from collections.abc import Callable, Sequence

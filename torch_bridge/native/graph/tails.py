@@ -15,7 +15,7 @@ from torch_bridge.native.graph.heads import Head, Kernel, count, evenly, kernel_
 from torch_bridge.native.graph.program import traced
 from torch_bridge.native.graph.views import View, Views, dense, divided, joined
 
-_MOST_STEPS, _MOST_OPERANDS = 96, plans.MOST_BUFFERS // 2 - 2
+_MOST_STEPS, _MOST_OPERANDS = 96, plans.MOST_BUFFERS // 2 - 3
 SMALLEST = 2**8  # Elements, for elementwise work alone.
 _SHORTEST_ROW, _LONGEST_ROW = 16, 2**16
 _POWERS = {2: "square", 3: "cube"}
@@ -106,7 +106,7 @@ class Tail:
     def _leaf(self, atom: Any, shape: Sequence[int], columns: int) -> tuple[Leaf, Any] | None:
         is_bit = atom.aval.dtype == bool
         base = self._views.base(atom)
-        if isinstance(base, core.Literal) and not base.aval.shape and not is_bit:
+        if isinstance(base, core.Literal) and not np.ndim(base.val) and not is_bit:
             return Leaf.NUMBER, np.float32(base.val).tobytes()
         for view in (self._views[atom], dense(atom)):
             axes = divided(view.spread(shape).walk, (self.space.rows, columns))
@@ -130,8 +130,14 @@ class Tail:
                 self._leaves[leaf] = self._step(Step(leaf[0]))
         return tuple(self._leaves.get(x, x) for x in found)
 
-    def add(self, equation: Any) -> bool:
-        """Take an equation in, if it can. No operand may depend on its values by another way."""
+    def add(self, equations: Sequence[Any]) -> bool:
+        """Take in all of some equations, or none. They may not need its values by another way."""
+        before = list(self.members), dict(self.values), list(self._steps), dict(self._leaves)
+        if not (fits := all(map(self._add, equations))):
+            self.members, self.values, self._steps, self._leaves = before
+        return fits
+
+    def _add(self, equation: Any) -> bool:
         operands = sum(kind is not Leaf.NUMBER for kind, _ in self._leaves)
         if len(self._steps) >= _MOST_STEPS or operands > _MOST_OPERANDS - 3:
             return False
@@ -142,8 +148,7 @@ class Tail:
             form = (forms if self._head else forms | {space.rows: Store.ROWS}).get(math.prod(shape))
         elif parts is not None and self._head is None:
             shape, name = equation.invars[0].aval.shape, equation.primitive.name
-            forms = {(space.rows, space.columns, 1): Store.ROWS, space: Store.SUMS}
-            form = forms.get(parts)
+            form = {(space.rows, space.columns, 1): Store.ROWS, space: Store.SUMS}.get(parts)
         else:
             return False
         if form is None or (form is Store.SUMS and name != "reduce_sum"):
@@ -160,17 +165,30 @@ class Tail:
         space = self.space
         steps = sum(_SERIES if step.what in _LONG else 1 for step in self._steps)
         threads, tasks = sharing(math.prod(space) * (steps / 12 + 0.3))
+        if any(form is Store.SUMS for _, form in self.values.values()):  # Each stores a row more.
+            tasks = min(tasks, max(2 * threads, space.rows // 64))
         each = evenly(space.stretch, min(rows.MOST_ROWS, count(space.rows, tasks)), 1)
         tasks = space.stretches * count(space.stretch, each)
         return Head("rows", rows.Rows(threads, tasks, *space[1:], each), (), space.columns)
 
     def _place_of(self, var: Any) -> int | None:
-        """Which operand a variable is, if each element is read only in its own place."""
+        """Which operand a variable is, if each of its elements is read, and only in its own place."""
+        before = self._head.operands if self._head else ()
         leaves = [(kind, *leaf) for kind, leaf in self._leaves if kind is not Leaf.NUMBER]
         places = [at for at, leaf in enumerate(leaves) if leaf[1].atom is var]
+        if (
+            len(places) != 1
+            or var.aval.size != math.prod(self.space)
+            or any(x is var for x in before)
+        ):
+            return None
         rows = joined([(self.space.rows, self.space.columns)]) or ((1, 0),)
-        is_own = len(places) == 1 and leaves[places[0]] == (Leaf.FLOATS, _Operand(var), 0, rows)
-        return places[0] if is_own else None
+        is_own = leaves[places[0]] == (Leaf.FLOATS, _Operand(var), 0, rows)
+        return len(before) + places[0] if is_own else None
+
+    def can_overwrite(self, var: Any) -> bool:
+        """Whether a result could take an operand's buffer."""
+        return self._place_of(var) is not None
 
     @property
     def arrays(self) -> list[Any]:
@@ -178,10 +196,10 @@ class Tail:
         atoms = (leaf[0].atom for kind, leaf in self._leaves if kind is not Leaf.NUMBER)
         return [atom for atom in atoms if atom.aval.size >= math.prod(self.space)]
 
-    def equations(self, results: Sequence[Any], near: Any, replaced: Any = ()) -> list[Any]:
+    def equations(self, results: Sequence[Any], near: Any, spent: Sequence[Any]) -> list[Any]:
         """The call that gives these of its values, and what adds up the blocks' sums.
 
-        A tail of one pass may be told, for some results, the input whose buffer they take.
+        `spent` has operands that nothing else needs. In order, results overwrite them if they can.
         """
         head, space, after = self._head or self._rows_head(), self.space, []
         operands, fields, outvars = list(head.operands), [], []
@@ -204,11 +222,8 @@ class Tail:
         stores = tuple(self.values[var] for var in results)
         expression = Expression(len(head.operands), tuple(self._steps), stores)
         shapes = [var.aval.shape for var in outvars]
-        in_place = {
-            place: at
-            for at, var in enumerate(results)
-            if var in replaced and (place := self._place_of(replaced[var])) is not None
-        }
+        places = [place for var in spent if (place := self._place_of(var)) is not None]
+        in_place = dict(zip(places, filter(expression.is_stored_last, range(len(results)))))
         kernel = Kernel(head, expression, expression.plan(space.columns, fields), shapes, in_place)
         call = near.replace(
             primitive=kernel_p, params={"kernel": kernel}, invars=operands, outvars=outvars

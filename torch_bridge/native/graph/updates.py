@@ -34,15 +34,17 @@ def with_updates(
     equations: Sequence[Any], results: Sequence[Any], views: Views, replaced: Mapping[Any, Any]
 ) -> list[Any]:
     """`replaced` has, for some results, the input whose buffer they take."""
-    gone, calls = set(), []
+    gone: set[int] = set()
+    calls = []
     for group in _last_steps(equations, users(equations, results, views), replaced):
         written = [x.outvars[0] for x in group if x.outvars[0] in replaced]
         if len(written) < 2 or any(var.aval.dtype != np.float32 for var in written):
             continue
         tail = Tail(plain_space(written[0].aval), views, None)  # type: ignore[arg-type]
-        if all(map(tail.add, group)):
+        if tail.add(group):
+            written.sort(key=lambda var: not tail.can_overwrite(replaced[var]))
             gone.update(map(id, group))
-            calls += tail.equations(written, group[-1], replaced)
+            calls += tail.equations(written, group[-1], [replaced[var] for var in written])
     made, before, after = {var for call in calls for var in call.outvars}, [], []
     for equation in equations:
         if id(equation) in gone or not made.isdisjoint(variables(equation.invars)):

@@ -1,5 +1,6 @@
 """Arrays as strides into others, so that a kernel reads through reshapes, transposes and slices."""
 
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -45,9 +46,9 @@ def zipped(one: Axis, other: Axis) -> Axis | None:
         math.prod(f[0] for f in walk[: at + 1]) for walk in (one, other) for at in range(len(walk))
     }
     borders = [1, *sorted(ends)]
-    if any(end % start for start, end in zip(borders, borders[1:])):
+    if any(end % start for start, end in itertools.pairwise(borders)):
         return None
-    sizes = [end // start for start, end in zip(borders, borders[1:])]
+    sizes = [end // start for start, end in itertools.pairwise(borders)]
     parts: Any = divided(one, sizes), divided(other, sizes)
     return tuple((*left, *right[1:]) for (left,), (right,) in zip(*parts))
 
