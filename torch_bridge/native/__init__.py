@@ -19,9 +19,9 @@ def is_available() -> bool:
 def panel_width() -> int:
     """The outputs that a kernel wants side by side in weights that are laid out for it."""
     from torch_bridge.native import machine
-    from torch_bridge.native.code import tiles
+    from torch_bridge.native.code import blocks
 
-    return tiles.panel_width(machine.lanes())
+    return blocks.panel_width(machine.lanes())
 
 
 def with_kernels(closed: Any, replaced: int = 0) -> Any:

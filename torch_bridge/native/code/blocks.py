@@ -18,6 +18,11 @@ SIDE = 8  # Of the squares that are transposed in registers.
 ACROSS, DOWN = MOST_COLUMNS + 16, MOST_ROWS + 16
 
 
+def panel_width(lanes: int) -> int:
+    """The columns of a whole tile. AVX2 has 16 registers, and AVX-512 has 32."""
+    return lanes * (2 if lanes == 8 else 4)
+
+
 class Part(NamedTuple):
     """The share of one task."""
 

@@ -35,7 +35,7 @@ def are_neighbours(offsets: Sequence[Value]) -> Value:
     return result
 
 
-def _copy(f: Function, source: Memory, starts: list[Value], terms: Any, target: Memory) -> None:
+def copy(f: Function, source: Memory, starts: list[Value], terms: Any, target: Memory) -> None:
     """`SIDE` columns. `terms` has their number, their offsets, and their places in the target."""
     count, offsets, places = terms
     done = f.variable(0)
@@ -58,10 +58,27 @@ def _copy(f: Function, source: Memory, starts: list[Value], terms: Any, target: 
         done.set(is_square.choose(term + SIDE, term + 1))
 
 
-def define(module: Module, width: int, head: Any) -> None:
+def _copy_lines(
+    f: Function, source: Memory, columns: Value, terms: Any, target: Memory, panel: Value
+) -> None:
+    """Whole panels of columns that lie side by side. It fetches what the next task will need."""
+    (count, offsets, places), width = terms, blocks.panel_width(f.lanes)
+    with f.loop(0, count) as term, f.loop(0, columns // width) as number:
+        line, place = (
+            source + (offsets[term] + number * width),
+            target + (places[term] + number * panel),
+        )
+        for at in range(0, width, 16):
+            (line + (columns + at)).prefetch()
+            (place + (columns // width * panel + at)).prefetch()
+        for at in range(0, width, f.lanes):
+            (place + at).store((line + at).load(f.lanes))
+
+
+def define(module: Module, head: Any) -> None:
     """`pack_task(call, task)`. A vector's lanes past the last column repeat that one."""
     with module.function("pack_task", POINTER, INT) as f:
-        call = Call.at(f.arguments[0])
+        call, width = Call.at(f.arguments[0]), blocks.panel_width(f.lanes)
         outer = call.head(head)
         plan = decoded(outer.pack + 1, Packing)
         part = blocks.part_of(f.arguments[1], plan)
@@ -74,7 +91,10 @@ def define(module: Module, width: int, head: Any) -> None:
         target = call.buffer(outer.flat_buffer, FLOAT) + plan.first_place
         target += (part.batch * panels + part.column // width) * outer.flat_panel
         filled = (part.columns + (f.lanes - 1)) // f.lanes * f.lanes
-        with f.loop(0, filled, SIDE) as column:
+        is_line = plan.column_axes[0].equals(1) & plan.column_axes[2].equals(1)
+        whole = is_line.choose(part.columns // width * width, 0)
+        _copy_lines(f, source + columns[0], whole, (part.rows, *terms), target, outer.flat_panel)
+        with f.loop(whole, filled, SIDE) as column:
             place = target + (column // width * outer.flat_panel + column % width)
             starts = [columns[column + at] for at in range(SIDE)]
-            _copy(f, source, starts, (part.rows, *terms), place)
+            copy(f, source, starts, (part.rows, *terms), place)

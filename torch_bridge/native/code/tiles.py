@@ -4,9 +4,10 @@ A tile broadcasts the tall factor's elements, so that one may have any strides, 
 of a convolution. The flat factor has to give vectors. If it does not, it is packed first.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch_bridge.native.code import blocks, packing
+from torch_bridge.native.code.blocks import panel_width
 from torch_bridge.native.code.functions import Function, Module
 from torch_bridge.native.code.plans import Axes, Call, Table, locate
 from torch_bridge.native.code.values import (
@@ -15,19 +16,14 @@ from torch_bridge.native.code.values import (
     POINTER,
     Memory,
     Value,
-    lanes_below,
     vector_of,
 )
 
 ROWS = 6
 MOST_DEPTH = 1024  # Of the pieces that a tile sums at once.
-_COPY = MOST_DEPTH + 16  # The stride of gathered rows.
+MOST_GATHERED = 256  # The same, if the tall factor is copied.
+_COPY = MOST_GATHERED + 16  # The stride of gathered rows.
 _UNROLLED = 8
-
-
-def panel_width(lanes: int) -> int:
-    """The columns of a whole tile. AVX2 has 16 registers, and AVX-512 has 32."""
-    return lanes * (2 if lanes == 8 else 4)
 
 
 class Tiles(NamedTuple):
@@ -47,7 +43,7 @@ class Tiles(NamedTuple):
     tall_batches: Axes
     tall_rows: Axes
     tall_step: int  # From one term of a sum to the next, within a piece.
-    gathers: bool  # Whether a tile's rows are first copied side by side.
+    gathers: bool  # Whether a task first copies its rows, with their terms side by side.
     flat_buffer: int  # The flat factor itself, or the scratch with its panels.
     flat_offset: int
     flat_batches: Axes
@@ -99,45 +95,58 @@ def _define_tile(module: Module, vectors: int) -> None:
             place.store(total.get())
 
 
-def _define_gather(module: Module) -> None:
-    """Terms that lie far apart would evict each other before the next panel could use them."""
-    with module.function("gather", POINTER, POINTER, POINTER, INT, POINTER, INT, POINTER) as f:
-        result, tall, rows, step, pieces, count, whole = f.arguments
-        starts = [Memory(tall, FLOAT) + Memory(rows, INT)[at] for at in range(ROWS)]
-        done, table, side = f.variable(0), Memory(pieces, INT), blocks.SIDE
-        is_line = packing.are_neighbours([Memory(rows, INT)[at] for at in range(ROWS)])
-        mask = lanes_below(f.number(ROWS), side)
-        with f.loop(0, count) as index:
-            piece, line = table + index * 3, Memory(result, FLOAT) + done.get()
-            first, length = piece[0], piece[2]
-            squares = is_line.choose(length // side * side, 0)
-            with f.loop(0, squares, side) as term:
-                terms = [starts[0] + (first + (term + at) * step) for at in range(side)]
-                square = blocks.transposed([start.load(side, mask) for start in terms])
-                for at, vector in enumerate(square[:ROWS]):
-                    (line + (term + at * _COPY)).store(vector)
-            with f.loop(squares, length) as term:
-                for at, value in enumerate([start[first + term * step] for start in starts]):
-                    line[term + at * _COPY] = value
-            done.set(done.get() + length)
-        one = Memory(whole, INT)
-        one[0], one[1], one[2] = 0, table[1], done.get()
+class _Tall(NamedTuple):
+    """Where a block's tiles find the tall factor."""
+
+    start: Memory
+    rows: Memory
+    step: Value
+    pieces: Memory
+    count_of_pieces: Value
 
 
-def _across(
-    f: Function, plan: Tiles, columns: Value, sums: Memory, flat: Memory, *rest: object
+def _gathered(f: Function, tall: _Tall, count: Value) -> _Tall:
+    """A copy of so many rows. Terms that lie far apart would evict each other from the caches."""
+    side, terms = blocks.SIDE, f.variable(0)
+    offsets, places = f.stack(INT, MOST_GATHERED + 2 * side), f.stack(INT, blocks.MOST_ROWS + ROWS)
+    with f.loop(0, tall.count_of_pieces) as index:
+        piece = tall.pieces + index * 3
+        with f.loop(0, piece[2]) as term:
+            offsets[terms.get() + term] = piece[0] + term * tall.step
+        terms.set(terms.get() + piece[2])
+    for at in range(2 * side):
+        offsets[terms.get() + at] = offsets[terms.get() - 1]
+    with f.loop(0, count + ROWS) as row:
+        places[row] = row.at_most(count - 1) * _COPY
+    copy, piece = f.stack(FLOAT, blocks.MOST_ROWS * _COPY), f.stack(INT, 3)
+    with f.loop(0, terms.get(), side) as term:
+        with f.loop(0, count, 16) as row:
+            for at in range(side, 2 * side):
+                (tall.start + (offsets[term + at] + tall.rows[row])).prefetch()
+        starts = [offsets[term + at] for at in range(side)]
+        packing.copy(f, tall.start, starts, (count, tall.rows, places), copy + term)
+    piece[0], piece[1], piece[2] = 0, tall.pieces[1], terms.get()
+    return _Tall(copy, places, f.number(1), piece, f.number(1))
+
+
+def _sweep(
+    f: Function, plan: Any, part: blocks.Part, tall: _Tall, flat: Memory, sums: Memory, adds: Value
 ) -> None:
-    """The tiles of some rows. `rest` has a tile's arguments on the tall factor, then the others."""
+    """All the tiles of a block, over some pieces. The last of each row fetches for the next."""
     width = panel_width(f.lanes)
-    with f.loop(0, columns, width) as column:
-        vectors = ((columns - column).at_most(width) + (f.lanes - 1)) // f.lanes
-        panel = flat + column // width * plan.flat_panel
-        *on_tall, pieces, count, ahead, adds = rest
-        ahead = (column + width >= columns).choose(f.number(ahead), 0)
+    with f.loop(0, part.rows, ROWS) as row, f.loop(0, part.columns, width) as column:
+        rows, left = tall.rows + row, part.columns - column
+        is_last = (left <= width) & plan.gathers.equals(0)
+        ahead = is_last.choose(rows[ROWS - 1] * 2 - rows[ROWS - 2] - rows[0], 0)
+        arguments = (
+            sums + (row * blocks.ACROSS + column), tall.start, rows, tall.step,
+            flat + column // width * plan.flat_panel, plan.flat_step,
+            tall.pieces, tall.count_of_pieces, ahead, adds,
+        )  # fmt: skip
+        vectors = (left.at_most(width) + (f.lanes - 1)) // f.lanes
         for size in range(1, width // f.lanes + 1):
             with f.when(vectors.equals(size)):
-                on_flat = panel, plan.flat_step
-                f.call(f"tile{size}", sums + column, *on_tall, *on_flat, pieces, count, ahead, adds)
+                f.call(f"tile{size}", *arguments)
 
 
 def define(module: Module) -> None:
@@ -145,8 +154,7 @@ def define(module: Module) -> None:
     width = panel_width(module.lanes)
     for vectors in range(1, width // module.lanes + 1):
         _define_tile(module, vectors)
-    _define_gather(module)
-    packing.define(module, width, Tiles)
+    packing.define(module, Tiles)
     with module.function("tiles_task", POINTER, INT) as f:
         call = Call.at(f.arguments[0])
         plan = call.head(Tiles)
@@ -155,24 +163,13 @@ def define(module: Module) -> None:
         tall = call.buffer(0, FLOAT) + (plan.tall_offset + locate(f, part.batch, plan.tall_batches))
         flat = call.buffer(plan.flat_buffer, FLOAT) + locate(f, part.batch, plan.flat_batches)
         flat += plan.flat_offset + part.column // width * plan.flat_panel
-        copy, in_copy, whole = (
-            f.stack(FLOAT, ROWS * _COPY),
-            f.stack(INT, ROWS),
-            f.stack(INT, 3),
-        )
-        for at in range(ROWS):
-            in_copy[at] = at * _COPY
         with f.loop(0, plan.pieces[0], plan.pieces_at_once) as first:
-            pieces = plan.pieces + (1 + first * 3)
             count = (plan.pieces[0] - first).at_most(plan.pieces_at_once)
-            with f.loop(0, part.rows, ROWS) as row:
-                line, source = sums + row * blocks.ACROSS, (tall, rows + row, plan.tall_step)
-                with f.when(plan.gathers.equals(0)):
-                    ahead = rows[row + ROWS - 1] * 2 - rows[row + ROWS - 2] - rows[row]
-                    _across(f, plan, part.columns, line, flat, *source, pieces, count, ahead, first)
-                with f.when(plan.gathers.differs(0)):
-                    f.call("gather", copy, *source, pieces, count, whole)
-                    _across(f, plan, part.columns, line, flat, copy, in_copy, 1, whole, 1, 0, first)
+            given = _Tall(tall, rows, plan.tall_step, plan.pieces + (1 + first * 3), count)
+            with f.when(plan.gathers.equals(0)):
+                _sweep(f, plan, part, given, flat, sums, first)
+            with f.when(plan.gathers.differs(0)):
+                _sweep(f, plan, part, _gathered(f, given, part.rows), flat, sums, first)
         blocks.deliver(f, call, plan, part, sums, is_turned=False)
 
     with module.function("tiles", POINTER) as f:

@@ -199,7 +199,7 @@ def _packed(sides: _Sides, width: int) -> tuple[dict[str, Any], Axis, float, int
 
 def _by_tiles(sides: _Sides) -> Head | None:
     lanes = machine.lanes()
-    width = tiles.panel_width(lanes)
+    width = blocks.panel_width(lanes)
     batches, rows, columns, depth = map(_size, sides[2:6])
     if (panel := _in_place(sides, width)) is None:
         fields, terms, packing_cycles, scratch = _packed(sides, width)
@@ -208,7 +208,7 @@ def _by_tiles(sides: _Sides) -> Head | None:
         fields |= {"flat_panel": panel, "pack_tasks": 0, "pack": []}
         terms, packing_cycles, scratch = sides.terms, 0, 0
     run, tall_step, flat_step = terms[-1]
-    if depth // min(run, tiles.MOST_DEPTH) > _MOST_PIECES:
+    if depth // min(run, tiles.MOST_GATHERED) > _MOST_PIECES:
         return None
     if scratch > max(_ANY_SCRATCH, 2 * sides.operands[1].aval.size):
         return None
@@ -224,10 +224,10 @@ def _by_tiles(sides: _Sides) -> Head | None:
     cycles = batches * count(rows, tiles.ROWS) * depth * each
     cycles += batches * rows * columns * (0.2 + 0.4 * sides.is_turned)
 
-    fields |= _blocks(
-        sides, cycles, ((4 if sides.is_turned else 2) * tiles.ROWS, width), blocks.MOST_COLUMNS
-    )
-    at_once = evenly(depth, min(tiles.MOST_DEPTH, _CACHED // fields["block_columns"]), 16)
+    unit = (8 if gathers else 4 if sides.is_turned else 2) * tiles.ROWS
+    fields |= _blocks(sides, cycles, (unit, width), blocks.MOST_COLUMNS)
+    most = tiles.MOST_GATHERED if gathers else tiles.MOST_DEPTH
+    at_once = evenly(depth, min(most, _CACHED // fields["block_columns"]), 16)
     pieces = _pieces(terms, at_once)
     plan = tiles.Tiles(
         **fields, tall_step=tall_step, gathers=gathers, flat_buffer=1, flat_step=flat_step,

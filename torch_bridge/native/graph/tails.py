@@ -172,7 +172,7 @@ class Tail:
         return Head("rows", rows.Rows(threads, tasks, *space[1:], each), (), space.columns)
 
     def _place_of(self, var: Any) -> int | None:
-        """Which operand a variable is, if each of its elements is read, and only in its own place."""
+        """Which operand a variable is, if each of its elements is read just in its own place."""
         before = self._head.operands if self._head else ()
         leaves = [(kind, *leaf) for kind, leaf in self._leaves if kind is not Leaf.NUMBER]
         places = [at for at, leaf in enumerate(leaves) if leaf[1].atom is var]
