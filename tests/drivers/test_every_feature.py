@@ -17,9 +17,10 @@ from kernel_cases import attention_of
 from torch_bridge import BridgeError, JittableModule
 
 LOW, HIGH = (torch.arange(32).view(8, 4) % 7 + start for start in (0, 9))
+KINDS = [pytest.param(kind, marks=[pytest.mark.slow] * (kind is Generation)) for kind in DRIVERS]
 
 
-@pytest.fixture(params=DRIVERS, ids=lambda kind: kind.__name__.lower())
+@pytest.fixture(params=KINDS, ids=lambda kind: kind.__name__.lower())
 def make(request, tmp_path):
     """`make(model, **options)` gives a driver."""
     return functools.partial(request.param, folder=tmp_path / "export")

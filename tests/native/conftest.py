@@ -8,7 +8,9 @@ if not native.is_available():
     collect_ignore_glob = ["test_*.py"]  # They are for x86-64 with AVX2, and need llvmlite.
 
 
-@pytest.fixture(params=[8, 16], ids=["avx2", "avx512"], autouse=True)
+@pytest.fixture(
+    params=[8, pytest.param(16, marks=pytest.mark.slow)], ids=["avx2", "avx512"], autouse=True
+)
 def _each_width(request, monkeypatch):
     """LLVM splits vectors that are too long, so any processor checks both. No call is too small."""
     from torch_bridge.native import machine

@@ -31,6 +31,7 @@ SAMPLERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SAMPLERS)
 def test_distribution(name):
     torch.manual_seed(0)

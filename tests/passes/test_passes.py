@@ -169,11 +169,12 @@ def test_prepared_weights_follow_edits_and_leave_state_and_gradients_alone(build
 @pytest.mark.parametrize("rows", [1, 2, 7, 16, 40, 64, 130])
 @pytest.mark.parametrize("stored", ["rows", "columns"])
 @torch.no_grad()
-def test_every_form_of_a_product(rows, stored):
+@pytest.mark.parametrize("kernels", ["auto", "xla"])
+def test_every_form_of_a_product(rows, stored, kernels):
     def body(m, x):
         return m.layer(x) if stored == "rows" else torch.addmm(m.layer.bias, x, m.layer.weight)
 
-    agree(*pair(Lambda(body, layer=nn.Linear(256, 256))), torch.randn(rows, 256))
+    agree(*pair(Lambda(body, layer=nn.Linear(256, 256)), kernels=kernels), torch.randn(rows, 256))
 
 
 @pytest.mark.parametrize(
@@ -193,8 +194,9 @@ def test_every_form_of_a_product(rows, stored):
     ],
 )
 @pytest.mark.parametrize("shape", [(3, 32, 9, 11), (1, 32, 5, 6)])
-def test_every_form_of_a_convolution(layer, shape):
-    fast, reference = pair(layer())
+@pytest.mark.parametrize("kernels", ["auto", pytest.param("xla", marks=pytest.mark.slow)])
+def test_every_form_of_a_convolution(layer, shape, kernels):
+    fast, reference = pair(layer(), kernels=kernels)
     x = torch.randn(shape)
     with torch.no_grad():
         agree(fast.eval(), reference, x)
