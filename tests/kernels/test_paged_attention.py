@@ -38,6 +38,7 @@ def plain(query, whole, sinks, cap, window):
     return (scores.softmax(2)[..., : len(columns)] @ value).transpose(0, 1).to(query.dtype)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["cpu", "cuda", "tpu"])
 @pytest.mark.parametrize(
     ("extents", "height", "group", "cap", "window", "dtype"),

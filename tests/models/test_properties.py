@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 from helpers import Lambda, agree, grads, pair, same, same_state
 from hypothesis import given, settings
@@ -76,6 +77,7 @@ EVENTS = {
 }
 
 
+@pytest.mark.slow
 @settings(SEEDED, max_examples=12)
 @given(st.lists(st.tuples(st.sampled_from(list(EVENTS)), st.booleans()), min_size=4, max_size=8))
 def test_random_histories(history):

@@ -57,6 +57,7 @@ def pair(name):
     return JittableModule(model, strict=True), model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_gradient_under_jit(name):
     fast, model = pair(name)

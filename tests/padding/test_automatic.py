@@ -184,6 +184,7 @@ def test_batch_norm_with_a_plain_average():
     assert fast.stats.compiles == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "body",
     [

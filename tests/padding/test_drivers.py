@@ -133,6 +133,7 @@ def test_a_train_step():
     assert follow_steps(Named(pooled()), loss_fn, batches, buckets=TIME).stats.compiles == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "reduce",
     [

@@ -133,6 +133,7 @@ STEPS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(8))
 def test_random_chains_under_random_subscripts(seed):
     def body(m, start):

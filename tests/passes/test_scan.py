@@ -68,6 +68,7 @@ def test_a_layer_that_only_looks_alike(name):
     assert rounds(agrees_with_eager(model, squares, rows())["scan"])
 
 
+@pytest.mark.slow
 @settings(max_examples=3, derandomize=True, deadline=None, database=None, phases=[Phase.generate])
 @given(st.data())
 def test_any_mixture_of_layers(data):

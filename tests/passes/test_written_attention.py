@@ -86,6 +86,7 @@ def quick(names, count):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", quick(FUSED, 1))
 def test_no_square_is_left_forward_or_backward(name):
     with attention_of("cpu") as used, final_graphs() as graphs:

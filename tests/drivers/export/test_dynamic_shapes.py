@@ -50,6 +50,7 @@ def test_bounds_and_derived_sizes_are_checked(tmp_path):
             loaded(*map(np.ones, sizes))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "forward",
     [

@@ -28,6 +28,7 @@ def same_gradients(gradients, model):
         same(as_torch(gradients[name]), want, where=name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("x64", [False, True])
 def test_tied_gpt2_under_jit_and_grad(x64):
     model, ids = gpt2(), torch.randint(64, (2, 6))

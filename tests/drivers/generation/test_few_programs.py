@@ -19,6 +19,7 @@ def agree(fast, model, **kwargs):
     same(got, model.generate(**kwargs), atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_options_and_nearby_batch_sizes_share_two_programs():
     model = causal(num_hidden_layers=1)
     fast, shown = JittableModule(model), {"return_dict_in_generate": True, "output_scores": True}

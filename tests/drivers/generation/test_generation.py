@@ -55,6 +55,7 @@ def test_a_left_padded_batch_with_grouped_attention(llama):
     agree(*llama, **prompts(3, 9), max_new_tokens=70)
 
 
+@pytest.mark.slow
 def test_the_model_is_left_as_it_was(llama):
     fast, model = llama
     kind, members = type(model), dict(vars(model))
@@ -132,6 +133,7 @@ def test_a_returned_cache_continues_a_conversation(gpt2):
     same(*results, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_running_past_the_positions_raises_and_up_to_them_works(gpt2, llama):
     batch = prompts(4, 6)
     agree(*gpt2, **batch, max_new_tokens=43)

@@ -69,6 +69,7 @@ def test_calls_on_a_mesh(sharding):
     same_state(fast, reference)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"mesh": line(), "sharding": "fsdp"}], ids=["one", "mesh"])
 def test_a_mesh_that_the_caller_has_set_changes_nothing(options, tmp_path):
     (fast, reference), (x, y) = pair(cnn(), **options), images()

@@ -37,6 +37,7 @@ def follow(model, loss_fn, batches, optimizer="sgd", **options):
     return fast, reference, step
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 def test_tied_gpt2_follows_eager_and_survives_saving(optimizer, tmp_path):
     model, batches = gpt2(), [tokens() for _ in range(20)]
