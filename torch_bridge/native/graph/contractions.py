@@ -34,6 +34,8 @@ def is_candidate(equation: Any) -> bool:
     avals = [atom.aval for atom in (*equation.invars, *equation.outvars)]
     if any(aval.dtype != np.float32 or not aval.size for aval in avals):
         return False
+    if equation.params.get("window_strides") == ():  # A convolution over no axis.
+        return False
     return _products(equation) >= SMALLEST or is_depthwise(equation)
 
 

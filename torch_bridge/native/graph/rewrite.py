@@ -120,9 +120,11 @@ def _rewritten(jaxpr: Any, done: dict[Any, Any], replaced: int = 0) -> Any:
             readers[var].append(reader)
     views, heads, equations = Views(), {}, []
     for equation, is_wanted in prepared:
-        parts, head = [with_inner(equation, lambda inner: _rewritten(inner, done), done)], None
+        if equation.primitive.name != "shard_map":  # Its arrays' types say how they are split.
+            equation = with_inner(equation, lambda inner: _rewritten(inner, done), done)
+        parts, head = [equation], None
         if equation.primitive.name == "scatter-add":
-            parts = _with_filled_operand(parts[0], views)
+            parts = _with_filled_operand(equation, views)
         elif is_wanted:
             parts, head = _with_head(equation, views, _wanted_order(equation.outvars[0], readers))
         if head is not None:
