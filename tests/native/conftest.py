@@ -14,13 +14,12 @@ if not native.is_available():
 def _each_width(request, monkeypatch):
     """LLVM splits vectors that are too long, so any processor checks both. No call is too small."""
     from torch_bridge.native import machine
-    from torch_bridge.native.graph import contractions, fusion, heads, rewrite, tails
+    from torch_bridge.native.graph import contractions, fusion, heads, tails
 
     monkeypatch.setattr(machine, "lanes", lambda: request.param)
     monkeypatch.setattr(machine, "cores", lambda: 3)
     monkeypatch.setattr(contractions, "SMALLEST", 1)
     monkeypatch.setattr(contractions, "_CALL", math.inf)
-    monkeypatch.setattr(rewrite, "_WORTH_FILLING", 1)
     monkeypatch.setattr(tails, "SMALLEST", 1)
     monkeypatch.setattr(fusion, "SMALLEST", 1)
     monkeypatch.setattr(heads, "_LEAST_SHARED", 500)

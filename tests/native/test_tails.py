@@ -54,11 +54,6 @@ def test_a_long_sum_keeps_its_digits(shape):
     np.testing.assert_allclose(jax.jit(total)(np.full(shape, 0.1, np.float32)), 2**18 / 10, 1e-5)
 
 
-def test_a_scatter_starts_from_the_value_that_a_kernel_fills_in():
-    rows, values = np.array([3, 0, 3]), normal(np.random.default_rng(0), 3, 21)
-    assert check(lambda x: jnp.full((9, 21), 0.5, x.dtype).at[rows].add(x), values) == ["rows"]
-
-
 def test_a_users_shard_map_is_left_to_xla():
     mesh = jax.sharding.Mesh(jax.devices()[:1], ("data",))
     split = {"mesh": mesh, "in_specs": jax.P("data"), "out_specs": jax.P("data")}

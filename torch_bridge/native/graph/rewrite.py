@@ -15,12 +15,10 @@ from torch_bridge.native.graph.contractions import head_of, is_candidate, is_dep
 from torch_bridge.native.graph.fusion import Fusion
 from torch_bridge.native.graph.heads import Head
 from torch_bridge.native.graph.program import live, traced
-from torch_bridge.native.graph.tails import Tail, plain_space
 from torch_bridge.native.graph.updates import with_updates
 from torch_bridge.native.graph.views import Views
 from torch_bridge.xla.jaxprs import with_inner
 
-_WORTH_FILLING = 2**20  # Elements.
 _TO_TRANSPOSE = 2  # Cycles for each element, in XLA.
 
 
@@ -94,22 +92,6 @@ def _with_head(equation: Any, views: Views, order: Sequence[int]) -> tuple[list[
     return [equation.replace(outvars=[raw]), *rest], plain
 
 
-def _with_filled_operand(scatter: Any, views: Views) -> list[Any]:
-    """An embedding's gradient starts from zeros, which XLA writes to small pages in one thread."""
-    zeros, *rest = scatter.invars
-    is_large = zeros.aval.dtype == np.float32 and zeros.aval.size >= _WORTH_FILLING
-    if not is_large or views.base(zeros).aval.shape or not (space := plain_space(zeros.aval)):
-        return [scatter]
-    tail, filled = Tail(space, views, None), core.Var(zeros.aval)
-    (product, last) = traced(lambda x: x * np.float32(1), [zeros], filled, scatter)
-    tail.add([product])
-    return [
-        *tail.equations(product.outvars, product, ()),
-        last,
-        scatter.replace(invars=[filled, *rest]),
-    ]
-
-
 def _rewritten(jaxpr: Any, done: dict[Any, Any], replaced: int = 0) -> Any:
     if not isinstance(jaxpr, core.Jaxpr):  # A closed one.
         return jaxpr.replace(jaxpr=_rewritten(jaxpr.jaxpr, done, replaced))
@@ -123,9 +105,7 @@ def _rewritten(jaxpr: Any, done: dict[Any, Any], replaced: int = 0) -> Any:
         if equation.primitive.name != "shard_map":  # Its arrays' types say how they are split.
             equation = with_inner(equation, lambda inner: _rewritten(inner, done), done)
         parts, head = [equation], None
-        if equation.primitive.name == "scatter-add":
-            parts = _with_filled_operand(equation, views)
-        elif is_wanted:
+        if is_wanted:
             parts, head = _with_head(equation, views, _wanted_order(equation.outvars[0], readers))
         if head is not None:
             heads[id(parts[0])] = head
