@@ -128,7 +128,7 @@ class _Rewriter:
             is_free = is_native or args[1] in self._fixed  # To rearrange the kernel.
             if not is_free and keeps_kernel(shape(args[1]), places, args[8]):
                 return None
-            given = spec, self._operand(edit, args[0], rank), *args[1:]
+            given: Any = spec, self._operand(edit, args[0], rank), *args[1:]
             if is_native:
                 return convolve_natively(edit, args[1] in self._fixed, *given)
             return convolve(edit, *given)
