@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from torch_bridge.native.code import blocks
+from torch_bridge.native.code import blocks, threads
 from torch_bridge.native.code.functions import Function, Module
 from torch_bridge.native.code.plans import Call, Table
 from torch_bridge.native.code.values import (
@@ -106,6 +106,4 @@ def define(module: Module) -> None:
         found = part.column, part.columns, sums, blocks.ACROSS
         f.call(call.finish, call.memory, numbers, part.rows, *found, 0)
 
-    with module.function("depthwise", POINTER) as f:
-        plan = Call.at(f.arguments[0]).head(Depthwise)
-        f.call("share", f.address_of("depthwise_task"), f.arguments[0], plan.tasks, plan.threads)
+    threads.define_head(module, "depthwise", Depthwise, depthwise_task="tasks")

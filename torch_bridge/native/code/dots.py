@@ -6,7 +6,7 @@ Both factors have their terms side by side, and neither is copied.
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from torch_bridge.native.code import blocks
+from torch_bridge.native.code import blocks, threads
 from torch_bridge.native.code.functions import Module
 from torch_bridge.native.code.plans import Axes, Call, locate
 from torch_bridge.native.code.values import (
@@ -112,6 +112,4 @@ def define(module: Module) -> None:
                     f.call(f"dot{count}", place, *factors, plan.terms, ahead)
         blocks.deliver(f, call, plan, part, sums, is_turned=True)
 
-    with module.function("dots", POINTER) as f:
-        plan = Call.at(f.arguments[0]).head(Dots)
-        f.call("share", f.address_of("dots_task"), f.arguments[0], plan.tasks, plan.threads)
+    threads.define_head(module, "dots", Dots, dots_task="tasks")

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from torch_bridge.native.code import threads
 from torch_bridge.native.code.functions import Module
 from torch_bridge.native.code.plans import Call
 from torch_bridge.native.code.values import INT, POINTER
@@ -31,6 +32,4 @@ def define(module: Module) -> None:
             numbers[at] = task // each * plan.stretch + first + at
         f.call(call.finish, call.memory, numbers, count, 0, plan.columns, numbers, 0, task)
 
-    with module.function("rows", POINTER) as f:
-        plan = Call.at(f.arguments[0]).head(Rows)
-        f.call("share", f.address_of("rows_task"), f.arguments[0], plan.tasks, plan.threads)
+    threads.define_head(module, "rows", Rows, rows_task="tasks")

@@ -130,3 +130,11 @@ def define(module: Module) -> None:
             with f.as_long_as(lambda: board.inside.watch().differs(0)):
                 f.call("rest", turns)
             board.taken.atomic("xchg", 0)
+
+
+def define_head(module: Module, name: str, kind: Any, **counts: str) -> None:
+    """`name(call)` shares out each function in turn. `counts` has the plan's field of its tasks."""
+    with module.function(name, POINTER) as f:
+        plan = Call.at(f.arguments[0]).head(kind)
+        for task, field in counts.items():
+            f.call("share", f.address_of(task), f.arguments[0], getattr(plan, field), plan.threads)

@@ -6,7 +6,7 @@ of a convolution. The flat factor has to give vectors. If it does not, it is pac
 
 from typing import Any, NamedTuple
 
-from torch_bridge.native.code import blocks, packing
+from torch_bridge.native.code import blocks, packing, threads
 from torch_bridge.native.code.blocks import panel_width
 from torch_bridge.native.code.functions import Function, Module
 from torch_bridge.native.code.plans import Axes, Call, Table, locate
@@ -172,7 +172,4 @@ def define(module: Module) -> None:
                 _sweep(f, plan, part, _gathered(f, given, part.rows), flat, sums, first)
         blocks.deliver(f, call, plan, part, sums, is_turned=False)
 
-    with module.function("tiles", POINTER) as f:
-        plan = Call.at(f.arguments[0]).head(Tiles)
-        for name, tasks in (("pack_task", plan.pack_tasks), ("tiles_task", plan.tasks)):
-            f.call("share", f.address_of(name), f.arguments[0], tasks, plan.threads)
+    threads.define_head(module, "tiles", Tiles, pack_task="pack_tasks", tiles_task="tasks")
