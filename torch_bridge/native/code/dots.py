@@ -1,6 +1,8 @@
 """The head for a product with few columns, as in decoding: vectors run along the sums.
 
-Both factors have their terms side by side, and neither is copied.
+Both factors have their terms side by side, and neither is copied. The rows that are summed at once
+are a quarter of a block apart, so each reads on through memory where the one before it stopped. The
+processor fetches such long streams half as fast again as short ones, and best without hints.
 """
 
 from collections.abc import Sequence
@@ -20,6 +22,7 @@ from torch_bridge.native.code.values import (
 )
 
 ROWS = 4
+_FEW_COLUMNS = 4  # With more, memory is idle for long enough that hints pay.
 
 
 def most_columns(lanes: int) -> int:
@@ -64,10 +67,11 @@ def _totals(vectors: Sequence[Value]) -> Value:
 
 
 def _define_dot(module: Module, count: int) -> None:
-    with module.function(f"dot{count}", POINTER, POINTER, POINTER, POINTER, POINTER, INT, INT) as f:
-        sums, tall, rows, flat, columns, terms, ahead = f.arguments
+    types = POINTER, POINTER, POINTER, INT, POINTER, POINTER, INT, INT
+    with module.function(f"dot{count}", *types) as f:
+        sums, tall, rows, gap, flat, columns, terms, ahead = f.arguments
         lanes = f.lanes
-        of_rows = [Memory(tall, FLOAT) + Memory(rows, INT)[at] for at in range(ROWS)]
+        of_rows = [Memory(tall, FLOAT) + Memory(rows, INT)[gap * at] for at in range(ROWS)]
         of_columns = [Memory(flat, FLOAT) + Memory(columns, INT)[at] for at in range(count)]
         totals = [[f.variable(0, vector_of(FLOAT, lanes)) for _ in of_columns] for _ in of_rows]
 
@@ -80,15 +84,17 @@ def _define_dot(module: Module, count: int) -> None:
 
         whole = terms // 16 * 16
         with f.loop(0, whole, 16) as term:
-            for start in of_rows:
-                (start + (term + ahead)).prefetch()
+            with f.when(ahead.differs(0)):
+                for start in of_rows:
+                    (start + (term + ahead)).prefetch()
             for at in range(0, 16, lanes):
                 add(term + at)
         with f.loop(whole, terms, lanes) as term:
             add(term, lanes_below(terms - term, lanes))
         for at, of_column in enumerate(zip(*totals)):
             found = _totals([total.get() for total in of_column])
-            (Memory(sums, FLOAT) + at * blocks.DOWN).store(found)
+            for row in range(ROWS):
+                (Memory(sums, FLOAT) + (gap * row + at * blocks.DOWN)).store(found.shuffle([row]))
 
 
 def define(module: Module) -> None:
@@ -104,12 +110,16 @@ def define(module: Module) -> None:
         columns = blocks.offsets(f, part.column, part.columns, plan.flat_columns, 0)
         tall = call.buffer(0, FLOAT) + (plan.tall_offset + locate(f, part.batch, plan.tall_batches))
         flat = call.buffer(1, FLOAT) + (plan.flat_offset + locate(f, part.batch, plan.flat_batches))
-        with f.loop(0, part.rows, ROWS) as row, f.loop(0, part.columns, most) as column:
-            ahead, place = (rows[row + 1] - rows[row]) * ROWS, sums + (column * blocks.DOWN + row)
+        gap = (part.rows + (ROWS - 1)) // ROWS
+        with f.loop(0, gap) as row, f.loop(0, part.columns, most) as column:
+            hints = (part.columns > _FEW_COLUMNS) & (part.columns - column <= most)
+            ahead = hints.choose(rows[row + 1] - rows[row], 0)
+            place = sums + (column * blocks.DOWN + row)
             for count in range(1, most + 1):
                 with f.when((part.columns - column).at_most(most).equals(count)):
-                    factors = tall, rows + row, flat, columns + column
+                    factors = tall, rows + row, gap, flat, columns + column
                     f.call(f"dot{count}", place, *factors, plan.terms, ahead)
         blocks.deliver(f, call, plan, part, sums, is_turned=True)
 
-    threads.define_head(module, "dots", Dots, dots_task="tasks")
+    # A recurrent layer's next step then starts with the weights that are still in the cache.
+    threads.define_head(module, "dots", Dots, alternates=True, dots_task="tasks")

@@ -23,7 +23,7 @@ _MOST_SHARES = 64
 
 class _Board(NamedTuple):
     taken: Memory  # Whether a thread owns the board.
-    job: Memory  # Its number, or 0 if none is open. Then its function, call, tasks and shares.
+    job: Memory  # Its number, or 0 if none is open. Then what `share` was given, with shares.
     inside: Memory  # The threads, other than the owner, that may be in a task.
     tickets: Memory  # The threads that have joined the job.
     helpers: Memory  # The helpers that linger, or are on their way.
@@ -46,14 +46,14 @@ def _define_work(module: Module) -> None:
     with module.function("work", INT) as f:  # Takes tasks until none is left.
         board = _board(f)
         function, call = board.job.of(POINTER)[1], board.job.of(POINTER)[2]
-        tasks, shares = board.job[3], board.job[4]
+        tasks, shares, backwards = board.job[3], board.job[4], board.job[5].differs(0)
         with f.loop(0, shares) as turn:
             share = (f.arguments[0] + turn) % shares
             first, end = tasks * share // shares, tasks * (share + 1) // shares
             begun = board.begun + share * _LINE
             task = f.variable(first + begun.atomic("add", 1))
             with f.as_long_as(lambda: task.get() < end):
-                f.call(function, call, task.get())
+                f.call(function, call, backwards.choose(first + end - 1 - task.get(), task.get()))
                 task.set(first + begun.atomic("add", 1))
 
     # Works on the open job, unless that is the last one that this thread joined.
@@ -102,13 +102,13 @@ def _call_helpers(f: Function, board: _Board, wanted: Value, frame: Value) -> No
 
 
 def define(module: Module) -> None:
-    """`share(function, call, tasks, threads)` runs `function(call, task)` for each task."""
+    """`share(function, call, tasks, threads, backwards)` runs each `function(call, task)`."""
     words = _LINE * (len(_Board._fields) + _MOST_SHARES)
     module.lines.append(f"@board = global [{words} x i64] zeroinitializer, align 128")
     _define_work(module)
     _define_helper(module)
-    with module.function("share", POINTER, POINTER, INT, INT) as f:
-        function, call, tasks, threads = f.arguments
+    with module.function("share", POINTER, POINTER, INT, INT, INT) as f:
+        function, call, tasks, threads, backwards = f.arguments
         wanted = tasks.at_most(threads)
         with f.when(wanted <= 1), f.loop(0, tasks) as task:
             f.call(function, call, task)
@@ -121,7 +121,7 @@ def define(module: Module) -> None:
             with f.loop(0, shares) as share:
                 board.begun[share * _LINE] = 0
             board.tickets[0], board.jobs[0] = 1, board.jobs[0] + 1
-            for at, field in enumerate((function, call, tasks, shares), 1):
+            for at, field in enumerate((function, call, tasks, shares, backwards), 1):
                 board.job[at] = field
             board.job.atomic("xchg", board.jobs[0])
             _call_helpers(f, board, wanted - 1, Call.at(call).frame)
@@ -132,9 +132,16 @@ def define(module: Module) -> None:
             board.taken.atomic("xchg", 0)
 
 
-def define_head(module: Module, name: str, kind: Any, **counts: str) -> None:
-    """`name(call)` shares out each function in turn. `counts` has the plan's field of its tasks."""
+def define_head(
+    module: Module, name: str, kind: Any, alternates: bool = False, **counts: str
+) -> None:
+    """`name(call)` shares out each function in turn. `counts` has the plan's field of its tasks.
+
+    If it `alternates`, threads go through their shares backwards in every other call.
+    """
+    module.lines.append(f"@{name}_calls = global i64 0")
     with module.function(name, POINTER) as f:
-        plan = Call.at(f.arguments[0]).head(kind)
+        call, calls = f.arguments[0], Memory(Value(f.emit, POINTER, f"@{name}_calls"), INT)
+        plan, backwards = Call.at(call).head(kind), calls.atomic("add", 1) & 1 if alternates else 0
         for task, field in counts.items():
-            f.call("share", f.address_of(task), f.arguments[0], getattr(plan, field), plan.threads)
+            f.call("share", f.address_of(task), call, getattr(plan, field), plan.threads, backwards)
