@@ -58,6 +58,38 @@ def test_values_and_gradients(make):
     torch.testing.assert_close(got, want, rtol=1e-3, atol=2e-6)
 
 
+class WithLoss(nn.Module):
+    def __init__(self, pools):
+        super().__init__()
+        self.body, self.pools = convolutional()[0], pools
+
+    def forward(self, x):
+        features = self.body(x)
+        features = features.mean((2, 3)) if self.pools else features
+        return features, features.sin().mean()
+
+
+@pytest.mark.parametrize("pools", [True, False])
+def test_a_hook_on_a_result_reaches_the_convolutions_before_it(pools):
+    model, x = WithLoss(pools), convolutional()[1]
+
+    def gradients(one):
+        features, loss = one(x)
+        features.register_hook(lambda gradient: gradient.flip(1) * 3)
+        return torch.autograd.grad(loss + features.square().mean(), list(model.parameters()))
+
+    torch.testing.assert_close(
+        gradients(tb.JittableModule(model)), gradients(model), rtol=1e-3, atol=1e-5
+    )
+
+
+def test_images_go_from_forward_to_backward_with_their_channels_last(tmp_path):
+    model = nn.Sequential(nn.Conv2d(3, 16, 3), nn.SiLU(), nn.Conv2d(16, 4, 3))
+    tb.JittableModule(model, dump_passes=tmp_path)(torch.randn(2, 3, 9, 8)).sum().backward()
+    lines = max(tmp_path.glob("*/00-*")).read_text().splitlines()
+    assert {"(2, 7, 6, 16)" in line for line in lines if "'residual'" in line} == {True}
+
+
 def test_an_optimizer_writes_its_state_in_place():
     model, x = nn.Sequential(nn.Linear(64, 512), nn.Tanh(), nn.Linear(512, 512)), torch.randn(4, 64)
     twin = copy.deepcopy(model)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Container
 from typing import Any, NamedTuple
 
+import torch
 from torch import fx
 
 from torch_bridge.capture.backward import Backward
@@ -17,6 +18,7 @@ from torch_bridge.passes.channels_last import channels_last
 from torch_bridge.passes.chunked_loss import chunk_losses
 from torch_bridge.passes.constraints import constrain_activations
 from torch_bridge.passes.dump import dumper
+from torch_bridge.passes.editing import calls, shape
 from torch_bridge.passes.epilogues import fuse_epilogues
 from torch_bridge.passes.gates import finish_blocks, offload_block_inputs, split_block_inputs
 from torch_bridge.passes.hoist import hoist
@@ -123,8 +125,7 @@ def optimize(
             watch(name, graph)
         return graph
 
-    specs = (node.meta.get("spec") for node in graph.nodes)
-    fixed = all(type(n) is int for spec in specs if isinstance(spec, Spec) for n in spec.shape)
+    fixed = _has_fixed_sizes(graph)
     graph = after("captured", pruned(graph))
     for name in chosen(target, options, bool(weights), added):
         if fixed or PASSES[name].symbolic:
@@ -132,14 +133,29 @@ def optimize(
     return graph
 
 
+def _has_fixed_sizes(graph: fx.Graph) -> bool:
+    specs = (node.meta.get("spec") for node in graph.nodes)
+    return all(type(n) is int for spec in specs if isinstance(spec, Spec) for n in spec.shape)
+
+
+def _can_turn_images(backward: Backward) -> bool:
+    """The graph may be cut at a total, so no other layout of one may lead round it."""
+    convolves = any(calls(x, torch.ops.aten.convolution.default) for x in backward.graph.nodes)
+    are_flat = all(len(shape(total)) < 3 for total in backward.totals.values())
+    return convolves and are_flat and _has_fixed_sizes(backward.graph)
+
+
 def before_partition(backward: Backward, target: Target, options: Options) -> Backward:
     """Both passes with their attention fused, their batch marked, and cheap values made again.
 
     Once cut, they would hand the squares over, and the second would not know its inputs' axes.
+    Images too get their layout here, so that they are handed over in it.
     """
     names = chosen(target, options)
     if "attention" in names and long_attentions(backward.graph, target):
         backward = rewritten(backward, lambda graph: fuse_attention(graph, (), target))
+    if "channels_last" in names and _can_turn_images(backward):
+        backward = rewritten(backward, lambda graph: channels_last(graph, (), target))
     if "constraints" in names:
         constrain_activations(backward.graph, (), target)
     if "widening" in names and widened_factors(backward.graph):
