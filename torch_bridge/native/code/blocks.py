@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch_bridge.native.code.functions import Function, Module
-from torch_bridge.native.code.plans import Call, locate
+from torch_bridge.native.code.plans import Axes, Call, locate
 from torch_bridge.native.code.values import FLOAT, INT, POINTER, Memory, Value
 
 MOST_ROWS, MOST_COLUMNS = 96, 128
@@ -23,6 +23,33 @@ def panel_width(lanes: int) -> int:
     return lanes * (2 if lanes == 8 else 4)
 
 
+class Grid(NamedTuple):
+    """How [batches, rows, columns] is cut into tasks."""
+
+    tasks: int
+    rows: int
+    columns: int
+    block_rows: int
+    block_columns: int
+    by_columns: bool  # Whether neighbouring tasks have the same columns, and not the same rows.
+
+
+class Factor(NamedTuple):
+    """Where an operand's lines start: its rows if it is the tall one, and else its columns."""
+
+    offset: int
+    batches: Axes
+    lines: Axes
+
+
+class Delivery(NamedTuple):
+    """How the tail sees a product."""
+
+    is_turned: bool  # Whether its rows are the product's columns.
+    batches: Axes  # These two give the number of one of its rows.
+    rows: Axes
+
+
 class Part(NamedTuple):
     """The share of one task."""
 
@@ -33,18 +60,23 @@ class Part(NamedTuple):
     columns: Value
 
 
-def part_of(task: Value, plan: Any) -> Part:
-    """Neighbouring tasks have the same rows, or `by_columns` the same columns."""
-    across = (plan.columns + plan.block_columns - 1) // plan.block_columns
-    down = (plan.rows + plan.block_rows - 1) // plan.block_rows
-    batch, by_columns = task // (across * down), plan.by_columns.differs(0)
+def part_of(task: Value, grid: Any) -> Part:
+    """That of a task in a `Grid`."""
+    across = (grid.columns + grid.block_columns - 1) // grid.block_columns
+    down = (grid.rows + grid.block_rows - 1) // grid.block_rows
+    batch, by_columns = task // (across * down), grid.by_columns.differs(0)
     inner = by_columns.choose(down, across)
     slow, fast = (task - batch * across * down) // inner, (task - batch * across * down) % inner
-    row = by_columns.choose(fast, slow) * plan.block_rows
-    column = by_columns.choose(slow, fast) * plan.block_columns
-    rows = (plan.rows - row).at_most(plan.block_rows)
-    columns = (plan.columns - column).at_most(plan.block_columns)
+    row = by_columns.choose(fast, slow) * grid.block_rows
+    column = by_columns.choose(slow, fast) * grid.block_columns
+    rows = (grid.rows - row).at_most(grid.block_rows)
+    columns = (grid.columns - column).at_most(grid.block_columns)
     return Part(batch, row, rows, column, columns)
+
+
+def start_of(f: Function, buffer: Memory, factor: Any, part: Part) -> Memory:
+    """The task's batch of a `Factor`."""
+    return buffer + (factor.offset + locate(f, part.batch, factor.batches))
 
 
 def offsets(f: Function, first: Value, count: Value, axes: Memory, spare: int) -> Memory:
@@ -102,15 +134,15 @@ def block(f: Function) -> Memory:
     return f.stack(FLOAT, ACROSS * DOWN)
 
 
-def deliver(f: Function, call: Call, plan: Any, part: Part, sums: Memory, is_turned: bool) -> None:
+def deliver(f: Function, call: Call, to: Any, part: Part, sums: Memory, is_turned: bool) -> None:
     """Finish a block, which is [rows, columns], or [columns, rows] if it `is_turned`."""
     rows, columns = (part.row, part.rows), (part.column, part.columns)
-    start, numbers = locate(f, part.batch, plan.result_batches), f.stack(INT, MOST_COLUMNS)
+    start, numbers = locate(f, part.batch, to.batches), f.stack(INT, MOST_COLUMNS)
     spare = block(f)
     for wants_turned in (False, True):
         (first, count), (column, width) = (columns, rows) if wants_turned else (rows, columns)
-        with f.when(plan.result_turned.equals(wants_turned)):
-            f.call("walk", numbers, first, count, plan.result_rows, start)
+        with f.when(to.is_turned.equals(wants_turned)):
+            f.call("walk", numbers, first, count, to.rows, start)
             memory, stride = sums, DOWN if wants_turned else ACROSS
             if wants_turned != is_turned:
                 f.call("turn", sums, ACROSS + DOWN - stride, width, count, spare, stride)

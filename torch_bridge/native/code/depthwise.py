@@ -24,12 +24,7 @@ class Depthwise(NamedTuple):
     """The plan. Rows are the result's places, and columns its channels."""
 
     threads: int
-    tasks: int
-    rows: int
-    columns: int
-    block_rows: int
-    block_columns: int
-    by_columns: bool
+    grid: blocks.Grid
     height: int
     width: int
     result_height: int
@@ -47,7 +42,8 @@ def _corners(f: Function, plan: Any, part: blocks.Part, source: Memory) -> list[
     image = f.variable(line // plan.result_height)
     with f.loop(0, part.rows + PLACES) as at:
         top, left = y.get() * plan.down, x.get() * plan.across
-        start = source + ((image.get() * plan.height + top) * plan.width + left) * plan.columns
+        place = (image.get() * plan.height + top) * plan.width + left
+        start = source + place * plan.grid.columns
         found[0][at] = (at < part.rows).choose(top, _NOWHERE)
         found[1][at], found[2][at] = left, start.address.to("ptrtoint", INT)
         x.set(x.get() + 1)
@@ -67,7 +63,7 @@ def _sum(f: Function, plan: Any, inputs: Memory, kernel: Memory, sums: Memory, *
         return [(memory + column + at * f.lanes).load(f.lanes, x) for at, x in enumerate(masks)]
 
     with f.loop(0, plan.taps[0]) as tap:
-        factors = vectors(kernel + tap * plan.columns)
+        factors = vectors(kernel + tap * plan.grid.columns)
         for place, of_place in enumerate(totals):
             values = vectors(Memory((inputs + tap * PLACES).of(POINTER)[place], FLOAT))
             for value, factor, total in zip(values, factors, of_place):
@@ -83,7 +79,7 @@ def define(module: Module) -> None:
     with module.function("depthwise_task", POINTER, INT) as f:
         call, width = Call.at(f.arguments[0]), VECTORS * f.lanes
         plan = call.head(Depthwise)
-        part, sums = blocks.part_of(f.arguments[1], plan), blocks.block(f)
+        part, sums = blocks.part_of(f.arguments[1], plan.grid), blocks.block(f)
         source, kernel = (call.buffer(at, FLOAT) + part.column for at in range(2))
         corners, inputs = _corners(f, plan, part, source), f.stack(INT, PLACES * MOST_TAPS)
         zeros = Value(f.emit, POINTER, "@padding").to("ptrtoint", INT).splat(PLACES)
@@ -106,4 +102,4 @@ def define(module: Module) -> None:
         found = part.column, part.columns, sums, blocks.ACROSS
         f.call(call.finish, call.memory, numbers, part.rows, *found, 0)
 
-    threads.define_head(module, "depthwise", Depthwise, depthwise_task="tasks")
+    threads.define_head(module, "depthwise", Depthwise, depthwise_task="grid.tasks")

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from torch_bridge.native.code import blocks, threads
 from torch_bridge.native.code.functions import Module
-from torch_bridge.native.code.plans import Axes, Call, locate
+from torch_bridge.native.code.plans import Call
 from torch_bridge.native.code.values import (
     FLOAT,
     INT,
@@ -31,24 +31,13 @@ def most_columns(lanes: int) -> int:
 
 
 class Dots(NamedTuple):
-    """The plan, with fields as those of `Tiles`."""
+    """The plan. Offsets and strides are in elements."""
 
     threads: int
-    tasks: int
-    rows: int
-    columns: int
-    block_rows: int
-    block_columns: int
-    by_columns: bool
-    result_turned: bool
-    result_batches: Axes
-    result_rows: Axes
-    tall_offset: int
-    tall_batches: Axes
-    tall_rows: Axes
-    flat_offset: int
-    flat_batches: Axes
-    flat_columns: Axes
+    grid: blocks.Grid
+    result: blocks.Delivery
+    tall: blocks.Factor
+    flat: blocks.Factor
     terms: int
 
 
@@ -105,11 +94,11 @@ def define(module: Module) -> None:
     with module.function("dots_task", POINTER, INT) as f:
         call = Call.at(f.arguments[0])
         plan = call.head(Dots)
-        part, sums = blocks.part_of(f.arguments[1], plan), blocks.block(f)
-        rows = blocks.offsets(f, part.row, part.rows, plan.tall_rows, ROWS)
-        columns = blocks.offsets(f, part.column, part.columns, plan.flat_columns, 0)
-        tall = call.buffer(0, FLOAT) + (plan.tall_offset + locate(f, part.batch, plan.tall_batches))
-        flat = call.buffer(1, FLOAT) + (plan.flat_offset + locate(f, part.batch, plan.flat_batches))
+        part, sums = blocks.part_of(f.arguments[1], plan.grid), blocks.block(f)
+        rows = blocks.offsets(f, part.row, part.rows, plan.tall.lines, ROWS)
+        columns = blocks.offsets(f, part.column, part.columns, plan.flat.lines, 0)
+        tall = blocks.start_of(f, call.buffer(0, FLOAT), plan.tall, part)
+        flat = blocks.start_of(f, call.buffer(1, FLOAT), plan.flat, part)
         gap = (part.rows + (ROWS - 1)) // ROWS
         with f.loop(0, gap) as row, f.loop(0, part.columns, most) as column:
             hints = (part.columns > _FEW_COLUMNS) & (part.columns - column <= most)
@@ -119,7 +108,7 @@ def define(module: Module) -> None:
                 with f.when((part.columns - column).at_most(most).equals(count)):
                     factors = tall, rows + row, gap, flat, columns + column
                     f.call(f"dot{count}", place, *factors, plan.terms, ahead)
-        blocks.deliver(f, call, plan, part, sums, is_turned=True)
+        blocks.deliver(f, call, plan.result, part, sums, is_turned=True)
 
     # A recurrent layer's next step then starts with the weights that are still in the cache.
-    threads.define_head(module, "dots", Dots, alternates=True, dots_task="tasks")
+    threads.define_head(module, "dots", Dots, alternates=True, dots_task="grid.tasks")

@@ -7,24 +7,21 @@ from typing import Any, NamedTuple
 from torch_bridge.native.code import blocks
 from torch_bridge.native.code.blocks import SIDE
 from torch_bridge.native.code.functions import Function, Module
-from torch_bridge.native.code.plans import Axes, Call, decoded, locate
+from torch_bridge.native.code.plans import Axes, Call
 from torch_bridge.native.code.values import FLOAT, INT, POINTER, Memory, Value, gathered
 
 
 class Packing(NamedTuple):
     """The plan. Here a task's rows are terms, in the order in which the factor has them."""
 
-    rows: int
-    columns: int
-    block_rows: int
-    block_columns: int
-    by_columns: bool
-    offset: int
-    batches: Axes
-    column_axes: Axes
+    grid: blocks.Grid
+    factor: blocks.Factor
     sources: Axes  # Where the terms are in the factor,
     first_place: int
     places: Axes  # and where in a panel.
+
+
+NOTHING = Packing(blocks.Grid(0, 0, 0, 0, 0, False), blocks.Factor(0, [], []), [], 0, [])
 
 
 def are_neighbours(offsets: Sequence[Value]) -> Value:
@@ -80,18 +77,18 @@ def define(module: Module, head: Any) -> None:
     with module.function("pack_task", POINTER, INT) as f:
         call, width = Call.at(f.arguments[0]), blocks.panel_width(f.lanes)
         outer = call.head(head)
-        plan = decoded(outer.pack + 1, Packing)
-        part = blocks.part_of(f.arguments[1], plan)
-        columns = blocks.offsets(f, part.column, part.columns, plan.column_axes, f.lanes)
+        plan, lines = outer.pack, outer.pack.factor.lines
+        part = blocks.part_of(f.arguments[1], plan.grid)
+        columns = blocks.offsets(f, part.column, part.columns, lines, f.lanes)
         terms = [
             blocks.offsets(f, part.row, part.rows, x, SIDE) for x in (plan.sources, plan.places)
         ]
-        source = call.buffer(1, FLOAT) + (plan.offset + locate(f, part.batch, plan.batches))
-        panels = (plan.columns + (width - 1)) // width
+        source = blocks.start_of(f, call.buffer(1, FLOAT), plan.factor, part)
+        panels = (plan.grid.columns + (width - 1)) // width
         target = call.buffer(outer.flat_buffer, FLOAT) + plan.first_place
         target += (part.batch * panels + part.column // width) * outer.flat_panel
         filled = (part.columns + (f.lanes - 1)) // f.lanes * f.lanes
-        is_line = plan.column_axes[0].equals(1) & plan.column_axes[2].equals(1)
+        is_line = lines[0].equals(1) & lines[2].equals(1)
         whole = is_line.choose(part.columns // width * width, 0)
         _copy_lines(f, source + columns[0], whole, (part.rows, *terms), target, outer.flat_panel)
         with f.loop(whole, filled, SIDE) as column:

@@ -1,7 +1,7 @@
 """What a kernel is told of one call: a record of sizes, sent as an array of int64.
 
-A field is an integer, or a table of them. For a table the record has its place in the array, where
-its number of rows comes first.
+A field is an integer, a table of them, or another record. For the last two the record has their
+place in the array. There a table's number of rows comes first.
 """
 
 from collections.abc import Sequence
@@ -18,16 +18,21 @@ MOST_BUFFERS = 40
 CALL_SIZE = 4 + MOST_BUFFERS
 
 
+def _is_record(value_or_type: Any) -> bool:
+    return hasattr(value_or_type, "_fields")
+
+
 def encoded(record: Sequence[Any]) -> np.ndarray:
     """The array for a record."""
-    fields, tables, end = [], [], len(record)
+    fields, end = [], len(record)
+    tables: list[Any] = []
     for field in record:
         if isinstance(field, (int, np.integer)):
             fields.append(field)
         else:
             fields.append(end)
-            tables += [[len(field)], np.ravel(field)]
-            end += 1 + np.size(field)
+            tables += [encoded(field)] if _is_record(field) else [[len(field)], np.ravel(field)]
+            end = len(record) + sum(map(len, tables))
     return np.concatenate([np.asarray(part, np.int64) for part in (fields, *tables)])
 
 
@@ -40,7 +45,8 @@ def decoded(plan: Memory, kind: Any) -> Any:
     """A record of a `NamedTuple` class in a kernel, with the fields that `read` gives."""
     types = list(kind.__annotations__.values())
     tables = [at for at, of_field in enumerate(types) if of_field not in (int, bool)]
-    return kind(*read(plan, len(types), tables))
+    fields = zip(read(plan, len(types), tables), types)
+    return kind(*(decoded(x, of_field) if _is_record(of_field) else x for x, of_field in fields))
 
 
 def locate(f: Function, index: Value, axes: Memory) -> Value:

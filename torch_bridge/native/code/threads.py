@@ -8,6 +8,7 @@ Each thread begins with a share of its own, and then takes from the others'. So 
 the next, it mostly works on the rows that are in its cache.
 """
 
+import operator
 from typing import Any, NamedTuple
 
 from torch_bridge.native.code import frames
@@ -144,4 +145,5 @@ def define_head(
         call, calls = f.arguments[0], Memory(Value(f.emit, POINTER, f"@{name}_calls"), INT)
         plan, backwards = Call.at(call).head(kind), calls.atomic("add", 1) & 1 if alternates else 0
         for task, field in counts.items():
-            f.call("share", f.address_of(task), call, getattr(plan, field), plan.threads, backwards)
+            tasks = operator.attrgetter(field)(plan)
+            f.call("share", f.address_of(task), call, tasks, plan.threads, backwards)

@@ -30,18 +30,9 @@ class Tiles(NamedTuple):
     """The plan. Offsets and strides are in elements."""
 
     threads: int
-    tasks: int
-    rows: int
-    columns: int
-    block_rows: int
-    block_columns: int
-    by_columns: bool
-    result_turned: bool  # Whether the tail's rows are the product's columns.
-    result_batches: Axes  # These two give the number of a row of the tail.
-    result_rows: Axes
-    tall_offset: int
-    tall_batches: Axes
-    tall_rows: Axes
+    grid: blocks.Grid
+    result: blocks.Delivery
+    tall: blocks.Factor
     tall_step: int  # From one term of a sum to the next, within a piece.
     gathers: bool  # Whether a task first copies its rows, with their terms side by side.
     flat_buffer: int  # The flat factor itself, or the scratch with its panels.
@@ -51,8 +42,7 @@ class Tiles(NamedTuple):
     flat_step: int
     pieces: Table  # The terms, in runs: an offset in each factor, and a length.
     pieces_at_once: int
-    pack_tasks: int
-    pack: Table  # An encoded `packing.Packing`.
+    pack: packing.Packing
 
 
 def _define_tile(module: Module, vectors: int) -> None:
@@ -158,9 +148,9 @@ def define(module: Module) -> None:
     with module.function("tiles_task", POINTER, INT) as f:
         call = Call.at(f.arguments[0])
         plan = call.head(Tiles)
-        part, sums = blocks.part_of(f.arguments[1], plan), blocks.block(f)
-        rows = blocks.offsets(f, part.row, part.rows, plan.tall_rows, 2 * ROWS)
-        tall = call.buffer(0, FLOAT) + (plan.tall_offset + locate(f, part.batch, plan.tall_batches))
+        part, sums = blocks.part_of(f.arguments[1], plan.grid), blocks.block(f)
+        rows = blocks.offsets(f, part.row, part.rows, plan.tall.lines, 2 * ROWS)
+        tall = blocks.start_of(f, call.buffer(0, FLOAT), plan.tall, part)
         flat = call.buffer(plan.flat_buffer, FLOAT) + locate(f, part.batch, plan.flat_batches)
         flat += plan.flat_offset + part.column // width * plan.flat_panel
         with f.loop(0, plan.pieces[0], plan.pieces_at_once) as first:
@@ -170,6 +160,8 @@ def define(module: Module) -> None:
                 _sweep(f, plan, part, given, flat, sums, first)
             with f.when(plan.gathers.differs(0)):
                 _sweep(f, plan, part, _gathered(f, given, part.rows), flat, sums, first)
-        blocks.deliver(f, call, plan, part, sums, is_turned=False)
+        blocks.deliver(f, call, plan.result, part, sums, is_turned=False)
 
-    threads.define_head(module, "tiles", Tiles, pack_task="pack_tasks", tiles_task="tasks")
+    threads.define_head(
+        module, "tiles", Tiles, pack_task="pack.grid.tasks", tiles_task="grid.tasks"
+    )

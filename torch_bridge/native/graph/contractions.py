@@ -9,7 +9,7 @@ import numpy as np
 
 from torch_bridge.native import machine
 from torch_bridge.native.code import blocks, depthwise
-from torch_bridge.native.graph.heads import Head, count, evenly, sharing
+from torch_bridge.native.graph.heads import Head, count, evenly, grid, sharing
 from torch_bridge.native.graph.products import Contraction, planned
 from torch_bridge.native.graph.views import Axis, View, Views, dense, divided, joined, zipped
 
@@ -73,10 +73,8 @@ def _depthwise(equation: Any) -> Head:
     down = evenly(places, min(48, places * count(channels, across) // wanted), depthwise.PLACES)
     sizes = source[1:-1], result.shape[1:-1], params["window_strides"]
     geometry = [number for pair in sizes for number in planar(pair, 1)]
-    tasks = count(places, down) * count(channels, across)
-    plan = depthwise.Depthwise._make(
-        [threads, tasks, places, channels, down, across, False, *geometry, taps]
-    )
+    tasks = grid((1, places, channels), down, across)
+    plan = depthwise.Depthwise._make([threads, tasks, *geometry, taps])
     return Head("depthwise", plan, tuple(equation.invars), channels)
 
 

@@ -13,7 +13,7 @@ from torch_bridge.native import machine
 from torch_bridge.native.code import plans
 from torch_bridge.native.code.tail import Store
 from torch_bridge.native.graph.heads import Head
-from torch_bridge.native.graph.program import users
+from torch_bridge.native.graph.program import users, with_calls
 from torch_bridge.native.graph.tails import Space, Tail, plain_space, reduced, step_name
 from torch_bridge.native.graph.views import Views
 
@@ -175,20 +175,12 @@ class Fusion:
         return found
 
     def _replace(self, members: Sequence[Any], calls: Sequence[Any]) -> None:
-        """Put the calls after what they need, and before what needs them."""
+        """Only the equations up to the last member have to move."""
         gone = set(map(id, members))
-        left = {number for number in gone if self._done.pop(number, None) is None}
-        made = {var for equation in members for var in equation.outvars}
-        before, after = [], []
+        left, stretch = {number for number in gone if self._done.pop(number, None) is None}, []
         while left:
-            equation = self._pending.popleft()
-            if id(equation) in left:
-                left.remove(id(equation))
-            elif made.isdisjoint(variables(equation.invars)):
-                before.append(equation)
-            else:
-                made.update(equation.outvars)
-                after.append(equation)
+            stretch.append(self._pending.popleft())
+            left.discard(id(stretch[-1]))
         self._kept += calls
         self._settled |= gone | set(map(id, calls))
-        self._pending.extendleft(reversed([*before, *calls, *after]))
+        self._pending.extendleft(reversed(with_calls(stretch, members, calls)))

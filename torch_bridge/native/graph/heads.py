@@ -12,7 +12,7 @@ from jax.interpreters import mlir
 
 from torch_bridge.mends.flow import KERNEL
 from torch_bridge.native import machine
-from torch_bridge.native.code import plans
+from torch_bridge.native.code import blocks, plans
 from torch_bridge.native.code.tail import Expression
 
 _TASKS_A_THREAD = 32  # With fewer, threads wait for the last one.
@@ -45,6 +45,13 @@ def count(size: int, each: int) -> int:
 def evenly(size: int, most: int, unit: int) -> int:
     """The length, in whole units, of the fewest equal parts of at most `most` that cover a size."""
     return count(count(size, count(size, max(most // unit, 1) * unit)), unit) * unit
+
+
+def grid(sizes: Sequence[int], down: int, across: int, by_columns: bool = False) -> blocks.Grid:
+    """The tasks that cover [batches, rows, columns] with blocks of this height and width."""
+    batches, rows, columns = sizes
+    tasks = batches * count(rows, down) * count(columns, across)
+    return blocks.Grid(tasks, rows, columns, down, across, by_columns)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

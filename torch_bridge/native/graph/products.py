@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from torch_bridge.native import machine
-from torch_bridge.native.code import blocks, dots, packing, plans, tiles
-from torch_bridge.native.graph.heads import Head, count, evenly, sharing
+from torch_bridge.native.code import blocks, dots, packing, tiles
+from torch_bridge.native.graph.heads import Head, count, evenly, grid, sharing
 from torch_bridge.native.graph.views import Axis, Factor, joined
 
 _NEAR = 256  # Floats. Terms with a longer stride evict each other from the first cache.
@@ -84,33 +84,19 @@ def _blocks(sides: _Sides, cycles: float, units: tuple[int, int], widest: int) -
     height = evenly(rows, min(blocks.MOST_ROWS, count(rows, down)), units[0])
     if batches * count(rows, height) * count(columns, across) < wanted // 4:
         across = evenly(columns, columns * batches * count(rows, height) * 4 // wanted, units[1])
+    lines = sides.columns if sides.is_turned else sides.rows
     return {
         "threads": threads,
-        "tasks": batches * count(rows, height) * count(columns, across),
-        "rows": rows,
-        "columns": columns,
-        "block_rows": height,
-        "block_columns": across,
-        "by_columns": by_columns,
-        "result_turned": sides.is_turned,
-        "result_batches": _axes(sides.batches, 3),
-        "result_rows": _axes(sides.columns if sides.is_turned else sides.rows, 3),
-        "tall_offset": sides.offsets[0],
-        "tall_batches": _axes(sides.batches, 1),
-        "tall_rows": _axes(sides.rows, 1),
+        "grid": grid((batches, rows, columns), height, across, by_columns),
+        "result": blocks.Delivery(sides.is_turned, _axes(sides.batches, 3), _axes(lines, 3)),
+        "tall": blocks.Factor(sides.offsets[0], _axes(sides.batches, 1), _axes(sides.rows, 1)),
     }
 
 
 def _head(sides: _Sides, plan: Any, cycles: float, scratch: int = 0) -> Head:
-    columns = plan.rows if sides.is_turned else plan.columns
-    return Head(
-        type(plan).__name__.lower(),
-        plan,
-        sides.operands,
-        columns,
-        scratch,
-        cycles + _TASK * plan.tasks,
-    )
+    columns = plan.grid.rows if sides.is_turned else plan.grid.columns
+    cycles += _TASK * plan.grid.tasks
+    return Head(type(plan).__name__.lower(), plan, sides.operands, columns, scratch, cycles)
 
 
 def _by_dots(sides: _Sides) -> Head | None:
@@ -121,13 +107,8 @@ def _by_dots(sides: _Sides) -> Head | None:
     each = count(terms, lanes) * 0.6 + 3 + (not sides.is_turned) / 2
     cycles = batches * count(rows, dots.ROWS) * dots.ROWS * max(columns, 2) * each
     cycles = max(cycles, batches * rows * terms * 0.3)  # The least that it takes to read them.
-    plan = dots.Dots(
-        **_blocks(sides, cycles, (16, 1), 32),
-        flat_offset=sides.offsets[1],
-        flat_batches=_axes(sides.batches, 2),
-        flat_columns=_axes(sides.columns, 2),
-        terms=terms,
-    )
+    flat = blocks.Factor(sides.offsets[1], _axes(sides.batches, 2), _axes(sides.columns, 2))
+    plan = dots.Dots(**_blocks(sides, cycles, (16, 1), 32), flat=flat, terms=terms)
     return _head(sides, plan, cycles)
 
 
@@ -182,16 +163,14 @@ def _packed(sides: _Sides, width: int) -> tuple[dict[str, Any], Axis, float, int
     across = evenly(columns, blocks.MOST_COLUMNS, width)
     down = count(sharing(cycles)[1], _size(batches) * count(columns, across))
     most = 32 if by_lines else blocks.MOST_OFFSETS
-    plan = packing.Packing(
-        _size(terms), columns, evenly(_size(terms), min(most, count(_size(terms), down)), 16),
-        across, False, offset, _axes(batches, 2), walk, _axes(order, 1), first, _axes(order, 2),
-    )  # fmt: skip
+    height = evenly(_size(terms), min(most, count(_size(terms), down)), 16)
+    tasks = grid((_size(batches), _size(terms), columns), height, across)
+    factor = blocks.Factor(offset, _axes(batches, 2), walk)
     fields = {
         "flat_offset": 0,
         "flat_batches": _axes(strides, 1),
         "flat_panel": width * _size(terms),
-        "pack_tasks": _size(batches) * count(plan.rows, plan.block_rows) * count(columns, across),
-        "pack": plans.encoded(plan),
+        "pack": packing.Packing(tasks, factor, _axes(order, 1), first, _axes(order, 2)),
     }
     terms = joined((x[0], x[1], place) for x, place in zip(terms, places)) or ((1, 1, width),)
     return fields, terms, cycles, _size(batches) * one
@@ -205,7 +184,7 @@ def _by_tiles(sides: _Sides) -> Head | None:
         fields, terms, packing_cycles, scratch = _packed(sides, width)
     else:
         fields = {"flat_offset": sides.offsets[1], "flat_batches": _axes(sides.batches, 2)}
-        fields |= {"flat_panel": panel, "pack_tasks": 0, "pack": []}
+        fields |= {"flat_panel": panel, "pack": packing.NOTHING}
         terms, packing_cycles, scratch = sides.terms, 0, 0
     run, tall_step, flat_step = terms[-1]
     if depth // min(run, tiles.MOST_GATHERED) > _MOST_PIECES:
@@ -227,7 +206,7 @@ def _by_tiles(sides: _Sides) -> Head | None:
     unit = (8 if gathers else 4 if sides.is_turned else 2) * tiles.ROWS
     fields |= _blocks(sides, cycles, (unit, width), blocks.MOST_COLUMNS)
     most = tiles.MOST_GATHERED if gathers else tiles.MOST_DEPTH
-    at_once = evenly(depth, min(most, _CACHED // fields["block_columns"]), 16)
+    at_once = evenly(depth, min(most, _CACHED // fields["grid"].block_columns), 16)
     pieces = _pieces(terms, at_once)
     plan = tiles.Tiles(
         **fields, tall_step=tall_step, gathers=gathers, flat_buffer=1, flat_step=flat_step,

@@ -21,6 +21,19 @@ def live(equations: Sequence[Any], results: Sequence[Any]) -> list[Any]:
     return kept[::-1]
 
 
+def with_calls(equations: Sequence[Any], members: Sequence[Any], calls: Sequence[Any]) -> list[Any]:
+    """The calls in the place of `members`: after what those need, and before what needs them."""
+    gone, made = set(map(id, members)), {var for member in members for var in member.outvars}
+    before, after = [], []
+    for equation in (x for x in equations if id(x) not in gone):
+        if made.isdisjoint(variables(equation.invars)):
+            before.append(equation)
+        else:
+            made.update(equation.outvars)
+            after.append(equation)
+    return [*before, *calls, *after]
+
+
 def traced(
     function: Callable[..., Any], operands: Sequence[Any], result: Any, near: Any
 ) -> list[Any]:

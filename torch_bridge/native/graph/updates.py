@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from torch_bridge.mends.flow import variables
-from torch_bridge.native.graph.program import users
+from torch_bridge.native.graph.program import users, with_calls
 from torch_bridge.native.graph.tails import Tail, plain_space, step_name
 from torch_bridge.native.graph.views import Views
 
@@ -34,8 +33,7 @@ def with_updates(
     equations: Sequence[Any], results: Sequence[Any], views: Views, replaced: Mapping[Any, Any]
 ) -> list[Any]:
     """`replaced` has, for some results, the input whose buffer they take."""
-    gone: set[int] = set()
-    calls = []
+    members, calls = [], []
     for group in _last_steps(equations, users(equations, results, views), replaced):
         written = [x.outvars[0] for x in group if x.outvars[0] in replaced]
         if len(written) < 2 or any(var.aval.dtype != np.float32 for var in written):
@@ -43,13 +41,6 @@ def with_updates(
         tail = Tail(plain_space(written[0].aval), views, None)  # type: ignore[arg-type]
         if tail.add(group):
             written.sort(key=lambda var: not tail.can_overwrite(replaced[var]))
-            gone.update(map(id, group))
+            members += group
             calls += tail.equations(written, group[-1], [replaced[var] for var in written])
-    made, before, after = {var for call in calls for var in call.outvars}, [], []
-    for equation in equations:
-        if id(equation) in gone or not made.isdisjoint(variables(equation.invars)):
-            made.update(equation.outvars)
-            after += [equation] * (id(equation) not in gone)  # Views of the new state.
-        else:
-            before.append(equation)
-    return [*before, *calls, *after]
+    return with_calls(equations, members, calls)
