@@ -7,6 +7,7 @@ from unittest import mock
 
 import jax
 import numpy as np
+import pytest
 import torch
 from helpers import grads, same
 
@@ -22,14 +23,21 @@ from torch_bridge.passes.epilogues import fuse_epilogues
 from torch_bridge.signature.arguments import Arguments
 from torch_bridge.stages import Call, trace
 from torch_bridge.targets import TARGETS
+from torch_bridge.targets.cuda import HAS_TRITON
 from torch_bridge.xla.status import Status
 
 CUSTOM_CALLS = {"tpu": "tpu_custom_call", "cuda": "triton"}
 
 
+def _require(form):
+    if form == "triton" and not HAS_TRITON:
+        pytest.skip("this release of JAX has no Triton form of Pallas")
+
+
 @contextlib.contextmanager
 def small_tiles(form="mosaic"):
     """The CPU interprets this form of the kernels, with tiles so small that tests need several."""
+    _require(form)
     with (
         mock.patch.dict(TARGETS, cpu=dataclasses.replace(TARGETS["cpu"], pallas=form)),
         mock.patch.dict(matmul.BLOCKS, {form: dict.fromkeys("mnk", 16)}),
@@ -128,6 +136,7 @@ def imagined_device(platform):
 def lowered_for(platform, module, *inputs):
     """The text of the forward and backward pass with the kernels on, lowered for a platform."""
     target = TARGETS[platform].under(Options(kernels="pallas"), "highest")
+    _require(target.pallas)
     graph = fuse_epilogues(attention_pass.fuse_attention(graph_of(module, *inputs), (), target))
     specs = [node.meta["spec"] for node in inputs_of(graph)]
     structs = [jax.ShapeDtypeStruct(spec.shape, exact_dtype(spec.dtype)) for spec in specs]

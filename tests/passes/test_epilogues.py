@@ -20,6 +20,7 @@ from torch_bridge import JittableModule, to_jax
 from torch_bridge.ir.graph import inputs_of, outputs_of
 from torch_bridge.ops.fused_product import fused_product
 from torch_bridge.passes.epilogues import fuse_epilogues
+from torch_bridge.targets.cuda import HAS_TRITON
 
 PALLAS = {"kernels": "pallas"}
 # Each takes the value so far, the product itself, and another tensor.
@@ -78,7 +79,7 @@ def chains(draw):
 )
 def test_random_epilogues_in_values_and_gradients(examples):
     @settings(max_examples=examples, derandomize=True, deadline=None, database=None)
-    @given(st.sampled_from(["mosaic", "triton"]), chains())
+    @given(st.sampled_from(["mosaic", *["triton"] * HAS_TRITON]), chains())
     def run(form, chain):
         module, inputs = chain
         want = jax.tree.leaves(outcome(module, inputs))

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 from jax import Array, lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import tpu, triton
+from jax.experimental.pallas import tpu
 
 from torch_bridge.kernels.sweep import Backend, Sweep
 
@@ -29,6 +29,8 @@ def run_in_pallas(sweep: Sweep, backend: Backend) -> list[Array]:
             for axes, fill in sweep.start
         ]
     else:
+        from jax.experimental.pallas import triton  # Not every JAX has it.
+
         kernel, parameters, scratch = _all_steps, triton.CompilerParams(num_stages=2), []  # type: ignore[assignment]
     outputs = [
         (jax.ShapeDtypeStruct([sweep.extent(axis) for axis in axes], dtype), axes)

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import tpu, triton
+from jax.experimental.pallas import tpu
 
 
 def in_pallas(paged: Any, query: Array, keys: Array, values: Array, tiles: Any) -> list[Array]:
@@ -73,6 +73,8 @@ def _for_mosaic(
 def _for_triton(
     paged: Any, query: Array, keys: Array, values: Array, tiles: Any, outputs: Any
 ) -> tuple[Any, dict[str, Any]]:
+    from jax.experimental.pallas import triton  # Not every JAX has it.
+
     heads, width = query.shape[1], tiles.table.shape[1]
     height = min(query.shape[2], max(paged.height, 64))
 

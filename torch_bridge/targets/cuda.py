@@ -2,10 +2,13 @@
 
 import dataclasses
 
+import jax
 from jax.lax import Precision
 
 from torch_bridge.targets.portable import PORTABLE
 from torch_bridge.targets.target import ON_A_MESH, Fault, Kernel, Tuning
+
+HAS_TRITON = jax.__version_info__ < (0, 12, 2)  # Later releases have no such form of Pallas.
 
 CUDA = dataclasses.replace(
     PORTABLE,
@@ -31,6 +34,10 @@ CUDA = dataclasses.replace(
     # Exchanges between cards, and copies to the host, run beside the products.
     tunings=(Tuning({"xla_gpu_enable_latency_hiding_scheduler": True}),),
 )
+if not HAS_TRITON:
+    CUDA = dataclasses.replace(
+        CUDA.without(Kernel.TILED_ATTENTION, Kernel.TILED_GROUPS), asked_kernels=()
+    )
 # torch calls these devices "cuda" too.
 ROCM = dataclasses.replace(
     CUDA, name="rocm", kernels=(Kernel.BLOCKED_ATTENTION, Kernel.SPLIT_GROUPS)
