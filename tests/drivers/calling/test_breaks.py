@@ -238,6 +238,14 @@ def test_values_gradients_and_state(name):
     trains_alike(*pair(model))
 
 
+@pytest.mark.filterwarnings("ignore:.*out of sight:torch_bridge.BridgeWarning")
+def test_a_function_that_c_code_applies_has_its_gradient():
+    fast, reference = pair(around(lambda _, x: next(map(InNumpy.apply, [x]))))
+    for model in (fast, reference):
+        model(torch.ones(8, 4)).sum().backward()
+    same(grads(fast), grads(reference))
+
+
 @slow
 @pytest.mark.parametrize("kind", ["numpy", "legacy numpy", "python"])
 def test_a_generator_of_the_models_own(kind):

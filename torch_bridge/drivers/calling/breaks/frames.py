@@ -10,10 +10,15 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from types import FrameType
+from types import BuiltinFunctionType, FrameType
 from typing import Any
 
 import torch
+
+from torch_bridge.compat import torch_private
+
+# In newer releases it has no frame, and only the profiler's hook hears of it.
+_APPLY_IS_BUILT_IN = isinstance(torch.autograd.Function.apply, BuiltinFunctionType)
 
 
 class Kind(enum.Enum):
@@ -22,6 +27,7 @@ class Kind(enum.Enum):
     WRAPS = "it links or wraps tensors in C++, or traces by itself, so it runs without the mode"
     WAITS = "another thread, or a setting that is about to change, would reach the waiting steps"
     SEEDS = "it reads or sets the state of torch's generator"
+    MISSED = "it is the forward of an autograd.Function that C++ has linked already"
 
 
 def _of_torch(path: str) -> str:
@@ -66,16 +72,26 @@ def is_available() -> bool:
     return sys.gettrace() is None or sys.getprofile() is None
 
 
+def _is_in_a_function() -> bool:
+    return not (torch_private.is_outside_function() or torch.is_inference_mode_enabled())
+
+
+def _is_apply(built_in: Any) -> bool:
+    return isinstance(getattr(built_in, "__self__", None), type(torch.autograd.Function))
+
+
 class Frames:
     """Runs each such function inside the context that `around(kind)` gives."""
 
     def __init__(self, around: Callable[[Kind], contextlib.AbstractContextManager[Any]]) -> None:
-        is_free = sys.gettrace() is None
-        self._get: Any = sys.gettrace if is_free else sys.getprofile
-        self._set: Any = sys.settrace if is_free else sys.setprofile
+        traces = sys.getprofile() is not None if _APPLY_IS_BUILT_IN else sys.gettrace() is None
+        self._get: Any = sys.gettrace if traces else sys.getprofile
+        self._set: Any = sys.settrace if traces else sys.setprofile
+        self._may_miss = _APPLY_IS_BUILT_IN and not _is_in_a_function()
         self._around: Any = around
         self._hook: Any = self._event
         self._inside: FrameType | None = None
+        self._ends: tuple[str, ...] = ()  # The events of that frame that end the context.
         self._context = contextlib.ExitStack()
 
     @property
@@ -104,16 +120,21 @@ class Frames:
             if was_watching:
                 self._set(self._hook)
 
-    def _event(self, frame: FrameType, event: str, _: Any) -> Any:
+    def _event(self, frame: FrameType, event: str, built_in: Any) -> Any:
         if self._inside is not None:
-            if event == "return" and frame is self._inside:
+            if frame is self._inside and event in self._ends:
                 self._inside = None
                 self._context.close()
-        elif (
-            event == "call"
-            and (names := _functions_of(frame.f_code.co_filename))
-            and (kind := names.get(frame.f_code.co_name) or names.get(None))
-        ):
-            self._context.enter_context(self._around(kind))
-            self._inside, frame.f_trace_lines = frame, False
+        elif event == "call":
+            names = _functions_of(frame.f_code.co_filename)
+            if names and (kind := names.get(frame.f_code.co_name) or names.get(None)):
+                self._enter(kind, frame, "return")
+            elif self._may_miss and _is_in_a_function():
+                self._enter(Kind.MISSED, frame, "return")
+        elif event == "c_call" and built_in.__name__ == "apply" and _is_apply(built_in):
+            self._enter(Kind.WRAPS, frame, "c_return", "c_exception")
         return self._hook if frame is self._inside else None
+
+    def _enter(self, kind: Kind, frame: FrameType, *ends: str) -> None:
+        self._context.enter_context(self._around(kind))
+        self._inside, self._ends, frame.f_trace_lines = frame, ends, False

@@ -182,6 +182,11 @@ class Breaks(TorchFunctionMode):
 
     @contextlib.contextmanager
     def _around(self, kind: Kind) -> Iterator[None]:
+        if kind is Kind.MISSED:
+            self.flow.refuse(
+                "after a break, an autograd.Function is applied out of sight: by C code such as "
+                "functools.partial, or under a profiler. Call its apply from a Python function"
+            )
         self.flow.need_all()
         if kind is Kind.SEEDS:
             self._seed = None
