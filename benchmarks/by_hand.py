@@ -121,7 +121,7 @@ def lower(layers: Layers, device: Any, platform: str) -> jax.stages.Lowered:
     """The program of a call."""
     model, inputs = layers.build()
     like = functools.partial(
-        jax.ShapeDtypeStruct, sharding=jax.sharding.SingleDeviceSharding(device)
+        jax.ShapeDtypeStruct, sharding=jax.sharding.make_single_device_sharding(device)
     )
     state = dict(model.named_parameters()) | dict(model.named_buffers())
     weights = {name: like(tuple(x.shape), jnp.bfloat16) for name, x in state.items()}

@@ -69,7 +69,7 @@ def test_a_models_error_comes_back(target):
 @pytest.mark.parametrize("target", [*CHIPS, *(f"{kind}-16" for kind in CHIPS)], indirect=True)
 def test_the_compiler_knows_each_chip(target, devices_of):
     machine, devices = find_machine(target), devices_of(target)
-    place = jax.sharding.SingleDeviceSharding(devices[0])
+    place = jax.sharding.make_single_device_sharding(devices[0])
     x = jax.ShapeDtypeStruct((2**15, 2**14), "bfloat16", sharding=place)
     account = account_of(jax.jit(lambda x: x.T @ x).lower(x), machine.chip, {})
     assert len(devices) == machine.chips and account.arguments == GIB

@@ -44,21 +44,19 @@ class LenientShapeEnv(torch_symbolic.ShapeEnv):
                 self.fixed_at.update(dict.fromkeys(guard.expr.free_symbols, self.where()))
         return answer
 
-    def evaluate_sym_node(
-        self, sym_node: Any, size_oblivious: bool = False, fallback_value: bool | None = None
-    ) -> Any:
+    def evaluate_sym_node(self, sym_node: Any, *args: Any, **kwargs: Any) -> Any:
         if sym_node.pytype is bool and sym_node.hint is not None and _is_laying_out():
             self.layout_facts[sym_node.expr] = bool(sym_node.hint)
             return sympy.sympify(bool(sym_node.hint))
         is_short_cut = sym_node.pytype is bool and _is_asked_for_a_short_cut()
-        safe = bool(sym_node.hint) if is_short_cut else fallback_value
+        safe = bool(sym_node.hint) if is_short_cut else kwargs.get("fallback_value")
         if safe is not None:
             condition = sym_node.expr
             sizes = [s for s in condition.free_symbols if self.var_to_range[s].lower in (0, 1)]
             if sizes and _for_larger(condition, frozenset(sizes)) == safe:
                 self.layout_facts.update({condition: safe} if is_short_cut else {})
                 return sympy.sympify(safe)
-        return super().evaluate_sym_node(sym_node, size_oblivious, fallback_value)
+        return super().evaluate_sym_node(sym_node, *args, **kwargs)
 
 
 def _is_laying_out() -> bool:

@@ -194,7 +194,7 @@ def scan(interceptor: Any, step: Function, state: Any, rows: Any, additional_inp
     return folded(interceptor, lambda *xs: step(*xs, *additional_inputs), state, rows)
 
 
-def map_rows(interceptor: Any, function: Function, rows: Any, extra: Any) -> Any:
+def map_rows(interceptor: Any, function: Function, rows: Any, extra: Any, **_: Any) -> Any:
     """torch's `map`."""
     return folded(interceptor, lambda *xs: function(*xs, *extra), (), rows)
 

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 import torch
-from jax.sharding import Mesh, Sharding, SingleDeviceSharding
+from jax.sharding import Mesh, Sharding, make_single_device_sharding
 
 from torch_bridge.state.convert import ALIGNMENT, device_view, host_copy, host_view
 from torch_bridge.targets import target_of
@@ -32,7 +32,7 @@ class Placement:
         self.target, self.devices = target_of(device), [device]
         self.shares_memory = self.target.torch_device == "cpu"  # Programs read tensors in place.
         self.is_absent = device.client.runtime_type == "compile_only_runtime"
-        self._sharding = SingleDeviceSharding(device)
+        self._sharding = make_single_device_sharding(device)
 
     @property
     def batch_shards(self) -> int:

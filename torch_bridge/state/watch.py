@@ -17,7 +17,6 @@ import torch
 from torch_bridge.compat import torch_private
 from torch_bridge.state import exposure
 
-_is_marked = torch_private.is_copy_on_write
 _CHUNK = 2**18  # Words that a checksum takes at once.
 _generations = itertools.count(1)
 latest = 0  # The newest generation of any storage. Another watcher may have marked ours again.
@@ -65,6 +64,13 @@ def adopt_mapped_file(tensor: torch.Tensor) -> None:
     if torch_private.CAN_SWAP_MEMORY and _is_privately_mapped_file(start):
         record.former_memory = storage.clone()  # Kept mapped, in case a NumPy array points there.
         torch_private.swap_memory(storage, record.former_memory)
+
+
+def _is_marked(tensor: torch.Tensor) -> bool:
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):  # Newer releases refuse those.
+        with torch_private.no_function_modes(), torch_private.no_dispatch():
+            tensor = torch_private.subclass_tensor(torch.Tensor, tensor)
+    return torch_private.is_copy_on_write(tensor)
 
 
 def _mark(tensor: torch.Tensor, record: _Record) -> bool:
@@ -171,7 +177,12 @@ class Contents:
 
     def unchanged(self) -> bool:
         """False also when it cannot tell."""
-        return not self._tensors or (self._latest == latest and all(map(_is_marked, self._tensors)))
+        if self._tensors and self._latest != latest:
+            return False
+        try:
+            return all(map(torch_private.is_copy_on_write, self._tensors))
+        except RuntimeError:  # One of them is a subclass.
+            return all(map(_is_marked, self._tensors))
 
 
 class Geometry:

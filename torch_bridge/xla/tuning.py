@@ -26,7 +26,7 @@ def _takes(options: tuple[tuple[str, Any], ...], device: Any) -> bool:
 
 def refusal_of(options: dict[str, Any], device: Any) -> str | None:
     """Only XLA knows its options, and it checks them when it compiles."""
-    nothing = jax.jit(lambda: 0, out_shardings=jax.sharding.SingleDeviceSharding(device))
+    nothing = jax.jit(lambda: 0, out_shardings=jax.sharding.make_single_device_sharding(device))
     try:
         nothing.lower().compile(options)
     except (RuntimeError, TypeError, ValueError) as error:

@@ -74,7 +74,7 @@ class LoadedModule:
     ) -> None:
         self.stats = Stats()
         self._manifest, self._programs, self._state = manifest, programs, state
-        self._sharding = jax.sharding.SingleDeviceSharding(device)
+        self._sharding = jax.sharding.make_single_device_sharding(device)
         self._cache_dir, self._options = cache_dir, target_of(device).xla_options
         self._key_is_an_argument = any(a["name"] == KEY for a in manifest["arguments"])
         self._executables: dict[Any, Kept] = {}
