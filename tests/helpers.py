@@ -26,6 +26,9 @@ needs_gpu = pytest.mark.skipif(
     not (os.environ.get("TORCH_BRIDGE_TEST_GPU") and torch.cuda.is_available()),
     reason="it needs a GPU that both torch and JAX can use",
 )
+needs_torchscript = pytest.mark.skipif(
+    not hasattr(torch.jit, "script"), reason="this release of torch has no TorchScript"
+)
 
 
 class Lambda(nn.Module):

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from torch_bridge import native
+from torch_bridge.targets.cpu import CPU
 from torch_bridge.xla.jaxprs import rewritten
 
 
@@ -25,7 +26,8 @@ def normal(random, *shape):
 def check(function, *arrays, tolerance=2e-5):
     """The heads of the kernels that ran. The tolerance is a share of each result's scale."""
     lowered = jax.jit(rewritten(function, native.with_kernels)).lower(*arrays)
-    found, wanted = lowered.compile()(*arrays), jax.jit(function)(*arrays)
+    programs = lowered, jax.jit(function).lower(*arrays)
+    found, wanted = (program.compile(dict(CPU.xla_options))(*arrays) for program in programs)
     for got, want in zip(jax.tree.leaves(found), jax.tree.leaves(wanted), strict=True):
         scale = np.abs(want[np.isfinite(want)]).max(initial=1)
         np.testing.assert_allclose(got, want, rtol=0, atol=tolerance * scale, strict=True)

@@ -18,11 +18,12 @@ ACCELERATORS = ["cuda", "tpu"]
 
 
 @contextlib.contextmanager
-def running_as(name):
+def running_as(name, *faults):
     """Wrappers that are made inside run on the CPU what they would run on that platform."""
     here = dataclasses.replace(
-        TARGETS[name], name="cpu", torch_device="cpu", interprets_pallas=True
-    )
+        TARGETS[name], name="cpu", torch_device="cpu", interprets_pallas=True,
+        faults=(*TARGETS[name].faults, *faults),
+    )  # fmt: skip
     with mock.patch.dict(TARGETS, cpu=here):
         yield
 

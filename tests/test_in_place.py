@@ -13,7 +13,7 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Lambda, grads, mlp, products_in_torch, same
+from helpers import Lambda, grads, mlp, needs_torchscript, products_in_torch, same
 from language_models import causal, prompts
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -237,7 +237,7 @@ def test_a_checkpoint_around_a_submodule_repeats_its_dropout(reentrant):
         lambda m: torch.compile(m, backend="eager", fullgraph=True),
         lambda m: torch.export.export(m, (X,)).module(),
         lambda m: torch.jit.trace(m, X, check_trace=False),
-        lambda m: torch.jit.script(tb.unjit(m)),
+        pytest.param(lambda m: torch.jit.script(tb.unjit(m)), marks=needs_torchscript),
         tb.JittableModule,
         lambda m: tb.jit(nn.Sequential(m)),
     ],
@@ -248,6 +248,7 @@ def test_other_tracers_see_the_model(convert):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@needs_torchscript
 def test_torchscript_is_told_the_way_out():
     with pytest.raises(tb.BridgeError, match="unjit"):
         torch.jit.script(tb.jit(mlp()))

@@ -15,14 +15,10 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Lambda, agree, mlp, pair, same
+from helpers import Lambda, agree, mlp, needs_torchscript, pair, same
 from torch import nn
 
 from torch_bridge import BridgeWarning, JittableModule
-
-needs_torchscript = pytest.mark.skipif(
-    not hasattr(torch.jit, "script"), reason="this release of torch has no TorchScript"
-)
 
 
 class Settings:

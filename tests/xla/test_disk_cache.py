@@ -9,6 +9,7 @@ import sys
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 import torch
 from helpers import Lambda, agree, as_torch, grads, mlp, pair, same, same_state
@@ -142,15 +143,25 @@ def test_edited_code_and_config_miss(folder):
     "options",
     [
         {"checks": False},
-        {"device": "cpu:1"},
         {"extra_jit_args": {"compiler_options": {"xla_cpu_enable_fast_min_max": True}}},
     ],
-    ids=["checks", "device", "compiler option"],
+    ids=["checks", "compiler option"],
 )
 def test_another_option_misses(folder, options):
     model, x = nn.Embedding(3, 2), torch.tensor([1])
     assert call(folder, model, x) == MISS
     assert [call(folder, model, x, **options) for _ in range(2)] == [MISS, HIT]
+
+
+def test_a_program_runs_on_the_device_that_is_asked_for(folder):
+    """Newer releases of JAX share an entry among devices of one kind."""
+    model = nn.Embedding(3, 2)
+    for number in (0, 1, 1):
+        fast = JittableModule(model, cache_dir=folder, device=f"cpu:{number}")
+        result = fast(np.array([1]))
+        assert result.devices() == {jax.devices()[number]}
+        assert np.array_equal(result, model.weight[1:2].detach())
+    assert fast.stats.disk_hits == 1
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from other_targets import absent_tpu, for_a_tpu, operations_on, running_as, wrap
 from rule_cases import both_raise, matches
 
 from torch_bridge import BridgeError, JittableModule
+from torch_bridge.targets import Fault
 from torch_bridge.xla.jaxprs import rewritten
 from torch_bridge.xla.narrowing import narrowed
 from torch_bridge.xla.status import Condition, Status, failure
@@ -61,10 +62,8 @@ def _agrees_on_integers(seed):
         return values
 
     drawn = torch.tensor([draw.sample(EDGES, 8) for _ in range(3)])
-    # This runs on a CPU, without the way around its `BITS_CRASH`.
-    options = {"compiler_options": {"xla_cpu_use_fusion_emitters": False}}
-    with running_as("tpu"):
-        fast = wrapped(function, extra_jit_args=options)
+    with running_as("tpu", Fault.BITS_CRASH):
+        fast = wrapped(function)
     given = drawn[0], drawn[1].int(), drawn[2].short(), drawn[0] > 0
     matches(function, *given, exact=True, fast=fast)
 
@@ -122,7 +121,7 @@ def test_a_status_in_words_keeps_the_value(value):
 
 
 def _with_python_numbers(x):
-    drawn = torch.rand_like(x) + torch.poisson(x) + torch.binomial(x, x)
+    drawn = torch.rand_like(x)
     terms = torch.arange(0, 0.4, 0.1) + torch.logspace(0, 1, 4) + torch.linspace(0, 9, 4, dtype=int)
     return drawn, terms, x.angle(), x.digamma(), x.igamma(x), x.pinverse()
 
@@ -134,6 +133,12 @@ def test_a_tpu_gets_no_float64_unasked():
         lambda m, x, y: F.cross_entropy(m(x), y), optax.adamw(schedule), accumulate=2
     )
     assert not operations_on("f64", step.lower(torch.ones(4, 4), torch.ones(4).long()).as_text())
+
+
+def test_samplers_compute_nothing_in_float64():
+    """Newer releases of JAX expand them after our rewrite, with two constants that XLA folds."""
+    text = for_a_tpu(lambda x: torch.poisson(x) + torch.binomial(x, x), torch.ones(4, 4))
+    assert operations_on("f64", text) <= {"constant", "convert"}
 
 
 def test_float64_that_a_model_asks_for_is_kept():

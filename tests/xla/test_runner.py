@@ -27,24 +27,26 @@ def squares(model, x):
     return model(x).square().mean()
 
 
+@jax.jit
+def _after(gate, ballast, values):
+    """Without the product, XLA would take it for cheap, and run it on the caller's thread."""
+    place = jax.lax.while_loop(lambda at: gate[at] == 0, lambda at: 1 - at, 0)
+    return jnp.where((ballast @ ballast)[place, 0] > 0, values, 0)
+
+
 @contextlib.contextmanager
 def held_back(values):
     """An array that is not ready until the block ends or `release()`, nor is any made from it."""
-    gate, caller = threading.Event(), threading.current_thread()
-
-    def when_released(ballast):
-        assert threading.current_thread() is caller or gate.wait(30), "the caller has waited"
-        return values.numpy()
-
-    shape = jax.ShapeDtypeStruct(values.shape, "float32")
-    late = jax.jit(lambda ballast: jax.pure_callback(when_released, shape, ballast))
-    ones = jax.device_put(jnp.ones((1024, 1024)), jax.devices()[0])
+    gate = torch.zeros(2, dtype=torch.int32)  # The program reads this memory until it changes.
+    watchdog = threading.Timer(30, gate.fill_, [2])
+    ones = jax.device_put(jnp.ones((256, 256)), jax.devices()[0])
+    watchdog.start()
     try:
-        # JAX runs a callback at once, on the caller's thread, unless its operand is not ready.
-        attempts = (late(ones @ ones) for _ in range(20))
-        yield next(array for array in attempts if not array.is_ready()), gate.set
+        yield _after(jnp.from_dlpack(gate), ones, values.numpy()), lambda: gate.clamp_(min=1)
+        assert gate[0] != 2, "the caller has waited"
     finally:
-        gate.set()
+        watchdog.cancel()
+        gate.clamp_(min=1)
 
 
 @pytest.fixture
@@ -190,7 +192,7 @@ HUGE = 2**23  # Rows whose products with each other take 256 TiB.
 
 def pairs(model, x):
     y = model(x)
-    return (y @ y.T).sort(-1).values.mean()
+    return (y * (y @ y.T).detach().sort(-1).values).mean()
 
 
 def trainings(count, wrap=JittableModule):
