@@ -1,10 +1,12 @@
 """The head for a product with few columns, as in decoding: vectors run along the sums.
 
 Both factors have their terms side by side, and neither is copied. The rows that are summed at once
-are a quarter of a block apart, so each reads on through memory where the one before it stopped. The
+are spread evenly over a block, so each reads on through memory where the one before it stopped. The
 processor fetches such long streams half as fast again as short ones, and best without hints.
 """
 
+import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -21,12 +23,11 @@ from torch_bridge.native.code.values import (
     vector_of,
 )
 
-ROWS = 4
-_FEW_COLUMNS = 4  # With more, memory is idle for long enough that hints pay.
+COLUMNS = 4  # At once. With more than that, memory is idle for long enough that hints pay.
 
 
-def most_columns(lanes: int) -> int:
-    """Those that the registers take at once."""
+def rows_at_once(lanes: int) -> int:
+    """Those that the registers take."""
     return 3 if lanes == 8 else 4
 
 
@@ -42,7 +43,8 @@ class Dots(NamedTuple):
 
 
 def _totals(vectors: Sequence[Value]) -> Value:
-    """A vector with the sum of each of four."""
+    """A vector with the sum of each of up to four."""
+    vectors = [*vectors, *[vectors[0]] * (4 - len(vectors))]
 
     def paired(one: Value, other: Value) -> Value:
         picks = 0, 2, one.lanes, one.lanes + 2
@@ -50,7 +52,7 @@ def _totals(vectors: Sequence[Value]) -> Value:
         return one.shuffle(order, other) + one.shuffle([lane + 1 for lane in order], other)
 
     result = paired(paired(*vectors[:2]), paired(*vectors[2:]))
-    while (half := result.lanes // 2) >= ROWS:
+    while (half := result.lanes // 2) >= 4:
         result = result.shuffle(range(half)) + result.shuffle(range(half, 2 * half))
     return result
 
@@ -59,17 +61,18 @@ def _define_dot(module: Module, count: int) -> None:
     types = POINTER, POINTER, POINTER, INT, POINTER, POINTER, INT, INT
     with module.function(f"dot{count}", *types) as f:
         sums, tall, rows, gap, flat, columns, terms, ahead = f.arguments
-        lanes = f.lanes
-        of_rows = [Memory(tall, FLOAT) + Memory(rows, INT)[gap * at] for at in range(ROWS)]
+        lanes, height = f.lanes, rows_at_once(f.lanes)
+        of_rows = [Memory(tall, FLOAT) + Memory(rows, INT)[gap * at] for at in range(height)]
         of_columns = [Memory(flat, FLOAT) + Memory(columns, INT)[at] for at in range(count)]
-        totals = [[f.variable(0, vector_of(FLOAT, lanes)) for _ in of_columns] for _ in of_rows]
+        pairs = list(itertools.product(range(count), range(height)))
+        totals = [f.variable(0, vector_of(FLOAT, lanes)) for _ in pairs]
 
         def add(term: Value, mask: Any = None) -> None:
-            factors = [(start + term).load(lanes, mask) for start in of_columns]
-            for start, of_row in zip(of_rows, totals):
-                vector = (start + term).load(lanes, mask)
-                for factor, total in zip(factors, of_row):
-                    total.set(vector.intrinsic("fma", factor, total.get()))
+            load = functools.cache(lambda start: (start + term).load(lanes, mask))
+            for (column, row), total in zip(pairs, totals):
+                total.set(
+                    load(of_rows[row]).intrinsic("fma", load(of_columns[column]), total.get())
+                )
 
         whole = terms // 16 * 16
         with f.loop(0, whole, 16) as term:
@@ -80,32 +83,33 @@ def _define_dot(module: Module, count: int) -> None:
                 add(term + at)
         with f.loop(whole, terms, lanes) as term:
             add(term, lanes_below(terms - term, lanes))
-        for at, of_column in enumerate(zip(*totals)):
-            found = _totals([total.get() for total in of_column])
-            for row in range(ROWS):
-                (Memory(sums, FLOAT) + (gap * row + at * blocks.DOWN)).store(found.shuffle([row]))
+        for first in range(0, len(pairs), 4):
+            found = _totals([total.get() for total in totals[first : first + 4]])
+            for lane, (column, row) in enumerate(pairs[first : first + 4]):
+                place = Memory(sums, FLOAT) + (gap * row + column * blocks.DOWN)
+                place.store(found.shuffle([lane]))
 
 
 def define(module: Module) -> None:
     """`dots(call)`, for buffers with the tall factor and then the flat one."""
-    most = most_columns(module.lanes)
-    for count in range(1, most + 1):
+    height = rows_at_once(module.lanes)
+    for count in range(1, COLUMNS + 1):
         _define_dot(module, count)
     with module.function("dots_task", POINTER, INT) as f:
         call = Call.at(f.arguments[0])
         plan = call.head(Dots)
         part, sums = blocks.part_of(f.arguments[1], plan.grid), blocks.block(f)
-        rows = blocks.offsets(f, part.row, part.rows, plan.tall.lines, ROWS)
+        rows = blocks.offsets(f, part.row, part.rows, plan.tall.lines, height)
         columns = blocks.offsets(f, part.column, part.columns, plan.flat.lines, 0)
         tall = blocks.start_of(f, call.buffer(0, FLOAT), plan.tall, part)
         flat = blocks.start_of(f, call.buffer(1, FLOAT), plan.flat, part)
-        gap = (part.rows + (ROWS - 1)) // ROWS
-        with f.loop(0, gap) as row, f.loop(0, part.columns, most) as column:
-            hints = (part.columns > _FEW_COLUMNS) & (part.columns - column <= most)
+        gap = (part.rows + (height - 1)) // height
+        with f.loop(0, gap) as row, f.loop(0, part.columns, COLUMNS) as column:
+            hints = (part.columns > COLUMNS) & (part.columns - column <= COLUMNS)
             ahead = hints.choose(rows[row + 1] - rows[row], 0)
             place = sums + (column * blocks.DOWN + row)
-            for count in range(1, most + 1):
-                with f.when((part.columns - column).at_most(most).equals(count)):
+            for count in range(1, COLUMNS + 1):
+                with f.when((part.columns - column).at_most(COLUMNS).equals(count)):
                     factors = tall, rows + row, gap, flat, columns + column
                     f.call(f"dot{count}", place, *factors, plan.terms, ahead)
         blocks.deliver(f, call, plan.result, part, sums, is_turned=True)

@@ -104,11 +104,12 @@ def _by_dots(sides: _Sides) -> Head | None:
     batches, rows, columns = map(_size, (sides.batches, sides.rows, sides.columns))
     if len(sides.terms) > 1 or steps != [1, 1] or columns > min(rows, 32) or terms > _LONGEST_DOT:
         return None
+    height = dots.rows_at_once(lanes)
     each = count(terms, lanes) * 0.6 + 3 + (not sides.is_turned) / 2
-    cycles = batches * count(rows, dots.ROWS) * dots.ROWS * max(columns, 2) * each
+    cycles = batches * count(rows, height) * height * max(columns, 2) * each
     cycles = max(cycles, batches * rows * terms * 0.3)  # The least that it takes to read them.
     flat = blocks.Factor(sides.offsets[1], _axes(sides.batches, 2), _axes(sides.columns, 2))
-    plan = dots.Dots(**_blocks(sides, cycles, (16, 1), 32), flat=flat, terms=terms)
+    plan = dots.Dots(**_blocks(sides, cycles, (8 * height, 1), 32), flat=flat, terms=terms)
     return _head(sides, plan, cycles)
 
 
