@@ -5,13 +5,24 @@ import functools
 import hashlib
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import llvmlite.binding as llvm
 
 from torch_bridge.errors import BridgeError
-from torch_bridge.native.code import blocks, depthwise, dots, frames, rows, tail, threads, tiles
+from torch_bridge.native.code import (
+    blocks,
+    depthwise,
+    dots,
+    frames,
+    loops,
+    rows,
+    tail,
+    threads,
+    tiles,
+)
 from torch_bridge.native.code.functions import Module
 from torch_bridge.native.code.values import POINTER
 
@@ -66,20 +77,17 @@ class _Linker:
         self._engine.finalize_object()
         self._engine.remove_module(parsed)  # The IR goes, and the code stays.
 
-    def target(self, head: str, expression: tail.Expression) -> str:
-        digest = hashlib.sha256(repr(expression).encode()).hexdigest()[:16]
-        name = f"torch_bridge_{head}_{self._lanes}_{digest}"
+    def _name(self, kind: str, description: Any) -> str:
+        digest = hashlib.sha256(repr(description).encode()).hexdigest()[:16]
+        return f"torch_bridge_{kind}_{self._lanes}_{digest}"
 
-        def define(module: Module) -> None:
-            tail.define(module, f"{name}_finish", expression)
+    def _register(self, name: str, define: Callable[[Module], None], run: str, finish: str) -> str:
+        def entry(module: Module) -> None:
             with module.function(name, POINTER, result=POINTER) as f:
-                f.call("enter", f.arguments[0], *map(f.address_of, (head, f"{name}_finish")))
+                f.call("enter", f.arguments[0], *map(f.address_of, (run, finish)))
 
-        if head not in self._known:
-            self._add(_HEADS[head].define)
-            self._known.add(head)
         if name not in self._known:
-            self._add(define)
+            self._add(define, entry)
             handler = ctypes.CFUNCTYPE(None)(self._engine.get_function_address(name))
             try:
                 jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), platform="cpu")
@@ -90,6 +98,20 @@ class _Linker:
             self._known.add(name)
         return name
 
+    def target(self, head: str, expression: tail.Expression) -> str:
+        if head not in self._known:
+            self._add(_HEADS[head].define)
+            self._known.add(head)
+        name = self._name(head, expression)
+        define = functools.partial(tail.define, name=f"{name}_finish", expression=expression)
+        return self._register(name, define, head, f"{name}_finish")
+
+    def loop_target(self, kernels: Sequence[tuple[str, tail.Expression]]) -> str:
+        parts = [(head, f"{self.target(head, expression)}_finish") for head, expression in kernels]
+        name = self._name("loop", parts)
+        define = functools.partial(loops.define, name=f"{name}_steps", kernels=parts)
+        return self._register(name, define, f"{name}_steps", parts[-1][1])
+
 
 _linker = functools.cache(_Linker)
 
@@ -98,3 +120,9 @@ def target(head: str, expression: tail.Expression) -> str:
     """The name of the custom call for a head and a tail."""
     with _lock:
         return _linker(lanes()).target(head, expression)
+
+
+def loop_target(kernels: Sequence[tuple[str, tail.Expression]]) -> str:
+    """The same for a loop over some such pairs."""
+    with _lock:
+        return _linker(lanes()).loop_target(kernels)

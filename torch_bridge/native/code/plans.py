@@ -80,9 +80,14 @@ class Call(NamedTuple):
         """XLA's own description."""
         return self.memory[0]
 
+    @property
+    def plan(self) -> Memory:
+        """That of the part that computes blocks, as it was sent."""
+        return Memory(self.memory[1], INT)
+
     def head(self, kind: Any) -> Any:
-        """The plan of the part that computes blocks."""
-        return decoded(Memory(self.memory[1], INT), kind)
+        """The same as a record."""
+        return decoded(self.plan, kind)
 
     @property
     def tail(self) -> Memory:

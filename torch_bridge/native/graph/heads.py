@@ -71,21 +71,29 @@ class Kernel:
             what in ("reduce_max", "max", "min", "select_n") for what, _ in self.expression.steps
         )
 
+    @property
+    def buffers(self) -> list[tuple[int, ...]]:
+        """The shapes of the results, and of the head's scratch if it has one."""
+        return [*self.shapes, *[(self.head.scratch,)] * bool(self.head.scratch)]
 
-def _call(*arrays: Any, kernel: Kernel) -> Any:
-    head, shapes = kernel.head, list(kernel.shapes)
-    plan = head.plan
-    if head.scratch:
-        plan = plan._replace(flat_buffer=len(arrays) + len(shapes))
-        shapes.append((head.scratch,))
-    results = [jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes]
-    operands = [
-        x.reshape(shapes[kernel.in_place[at]]) if at in kernel.in_place else x
-        for at, x in enumerate(arrays)
-    ]
-    name = machine.target(head.name, kernel.expression)
-    call = jax.ffi.ffi_call(name, results, input_output_aliases=kernel.in_place)
-    return call(*operands, head=plans.encoded(plan), tail=kernel.tail_plan)[: len(kernel.shapes)]
+    def head_plan(self, operands: int) -> np.ndarray:
+        """That for a call with so many operands."""
+        plan = self.head.plan
+        if self.head.scratch:
+            plan = plan._replace(flat_buffer=operands + len(self.shapes))
+        return plans.encoded(plan)
+
+    def __call__(self, *arrays: Any) -> Any:
+        """The custom call."""
+        results = [jax.ShapeDtypeStruct(shape, np.float32) for shape in self.buffers]
+        operands = [
+            x.reshape(self.shapes[self.in_place[at]]) if at in self.in_place else x
+            for at, x in enumerate(arrays)
+        ]
+        name = machine.target(self.head.name, self.expression)
+        call = jax.ffi.ffi_call(name, results, input_output_aliases=self.in_place)
+        found = call(*operands, head=self.head_plan(len(arrays)), tail=self.tail_plan)
+        return found[: len(self.shapes)]
 
 
 kernel_p = core.Primitive(KERNEL)
@@ -93,4 +101,4 @@ kernel_p.multiple_results = True
 kernel_p.def_abstract_eval(
     lambda *_, kernel: [jax.core.ShapedArray(shape, np.float32) for shape in kernel.shapes]
 )
-mlir.register_lowering(kernel_p, mlir.lower_fun(_call), "cpu")
+mlir.register_lowering(kernel_p, mlir.lower_fun(lambda *arrays, kernel: kernel(*arrays)), "cpu")

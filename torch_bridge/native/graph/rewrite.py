@@ -10,7 +10,7 @@ from jax.extend import core
 
 from torch_bridge.mends.flow import Flow, variables
 from torch_bridge.mends.marks import Mark, mark_p
-from torch_bridge.native.graph import convolutions
+from torch_bridge.native.graph import convolutions, scans
 from torch_bridge.native.graph.contractions import head_of, is_candidate, is_depthwise
 from torch_bridge.native.graph.fusion import Fusion
 from torch_bridge.native.graph.heads import Head
@@ -104,7 +104,8 @@ def _rewritten(jaxpr: Any, done: dict[Any, Any], replaced: int = 0) -> Any:
     for equation, is_wanted in prepared:
         if equation.primitive.name != "shard_map":  # Its arrays' types say how they are split.
             equation = with_inner(equation, lambda inner: _rewritten(inner, done), done)
-        parts, head = [equation], None
+        parts = scans.in_one_call(equation) if equation.primitive.name == "scan" else [equation]
+        head = None
         if is_wanted:
             parts, head = _with_head(equation, views, _wanted_order(equation.outvars[0], readers))
         if head is not None:

@@ -16,7 +16,7 @@ from torch_bridge.native.graph.program import traced
 from torch_bridge.native.graph.views import View, Views, dense, divided, joined
 
 _MOST_STEPS, _MOST_OPERANDS = 96, plans.MOST_BUFFERS // 2 - 3
-SMALLEST = 2**8  # Elements, for elementwise work alone.
+SMALLEST = 2**7  # Elements, for elementwise work alone.
 _SHORTEST_ROW, _LONGEST_ROW = 16, 2**16
 _POWERS = {2: "square", 3: "cube"}
 _LONG, _SERIES = ("erf", "exp", "logistic", "tanh"), 12  # Each counts as so many steps.
