@@ -17,7 +17,16 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers as hf
-from helpers import Lambda, agree, grads, pair, products_in_torch, same, same_state
+from helpers import (
+    Lambda,
+    agree,
+    grads,
+    needs_torchscript,
+    pair,
+    products_in_torch,
+    same,
+    same_state,
+)
 from quantised import steps_of
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -370,9 +379,16 @@ def _exports_in_cpp(self, x):
 
 @slow
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
-@pytest.mark.parametrize("step", [_hooks_a_view_that_was_read, _calls_torchscript, _exports_in_cpp])
+@pytest.mark.parametrize(
+    "step",
+    [
+        _hooks_a_view_that_was_read,
+        pytest.param(_calls_torchscript, marks=needs_torchscript),
+        _exports_in_cpp,
+    ],
+)
 def test_what_waiting_tensors_cannot_serve_runs_eagerly(step):
-    scripted = torch.jit.trace(torch.sin, torch.ones(8, 4))
+    scripted = torch.jit.trace(torch.sin, torch.ones(8, 4)) if step is _calls_torchscript else None
     build = lambda: around(step, norm=nn.BatchNorm1d(4), scripted=[scripted])  # noqa: E731
     model, reference = build(), build()
     reference.load_state_dict(model.state_dict())
