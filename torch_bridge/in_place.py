@@ -191,7 +191,7 @@ class _Part:
 
 
 def _is_in_a_checkpoint() -> bool:
-    is_reentrant = not (torch_private.is_outside_function() or torch.is_inference_mode_enabled())
+    is_reentrant = torch_private.is_in_function()
     return is_reentrant or torch_private.saving_hooks(True) is not None
 
 

@@ -1,5 +1,7 @@
 """torch's private APIs."""
 
+import torch
+
 from torch_bridge.compat import MEMBERS, member, private
 
 # Modes and the dispatcher
@@ -126,3 +128,8 @@ script_members = private("torch._C:_jit_debug_module_iterators", optional=True)
 script_method = private("torch._C:ScriptModule._get_method", optional=True)
 script_method_names = private("torch._C:ScriptModule._method_names", optional=True)
 TRACED_MODULE = "_actual_script_module"  # Where the result of torch.jit.trace keeps its tensors.
+
+
+def is_in_function() -> bool:
+    """Whether a `Function.forward` is running. In inference mode there is no telling: False."""
+    return not (is_outside_function() or torch.is_inference_mode_enabled())

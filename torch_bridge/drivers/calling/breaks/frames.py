@@ -72,10 +72,6 @@ def is_available() -> bool:
     return sys.gettrace() is None or sys.getprofile() is None
 
 
-def _is_in_a_function() -> bool:
-    return not (torch_private.is_outside_function() or torch.is_inference_mode_enabled())
-
-
 def _is_apply(built_in: Any) -> bool:
     return isinstance(getattr(built_in, "__self__", None), type(torch.autograd.Function))
 
@@ -87,7 +83,7 @@ class Frames:
         traces = sys.getprofile() is not None if _APPLY_IS_BUILT_IN else sys.gettrace() is None
         self._get: Any = sys.gettrace if traces else sys.getprofile
         self._set: Any = sys.settrace if traces else sys.setprofile
-        self._may_miss = _APPLY_IS_BUILT_IN and not _is_in_a_function()
+        self._may_miss = _APPLY_IS_BUILT_IN and not torch_private.is_in_function()
         self._around: Any = around
         self._hook: Any = self._event
         self._inside: FrameType | None = None
@@ -129,7 +125,7 @@ class Frames:
             names = _functions_of(frame.f_code.co_filename)
             if names and (kind := names.get(frame.f_code.co_name) or names.get(None)):
                 self._enter(kind, frame, "return")
-            elif self._may_miss and _is_in_a_function():
+            elif self._may_miss and torch_private.is_in_function():
                 self._enter(Kind.MISSED, frame, "return")
         elif event == "c_call" and built_in.__name__ == "apply" and _is_apply(built_in):
             self._enter(Kind.WRAPS, frame, "c_return", "c_exception")
