@@ -145,7 +145,8 @@ def test_a_tpu_multiplies_its_own_experts():
     text = step.lower(torch.ones(96, 8), torch.arange(6, dtype=torch.int32)).as_text()
     products = re.findall(r"chlo\.ragged_dot.*", text)
     assert len(products) == 5
-    assert all("<24x" in line and re.search("<3x(16x8|8x16)x", line) for line in products)
+    own = "<3x16x8x" if jax.__version_info__ >= (0, 10, 2) else "<3x(16x8|8x16)x"  # Transposed.
+    assert all("<24x" in line and re.search(own, line) for line in products)
 
 
 @pytest.mark.parametrize(("dtype", "precision"), [("bfloat16", "DEFAULT"), ("float32", "HIGHEST")])

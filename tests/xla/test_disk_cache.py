@@ -155,13 +155,14 @@ def test_another_option_misses(folder, options):
 
 def test_a_program_runs_on_the_device_that_is_asked_for(folder):
     """Newer releases of JAX share an entry among devices of one kind."""
-    model = nn.Embedding(3, 2)
+    model, hits = nn.Embedding(3, 2), []
     for number in (0, 1, 1):
         fast = JittableModule(model, cache_dir=folder, device=f"cpu:{number}")
         result = fast(np.array([1]))
         assert result.devices() == {jax.devices()[number]}
         assert np.array_equal(result, model.weight[1:2].detach())
-    assert fast.stats.disk_hits == 1
+        hits.append(fast.stats.disk_hits)
+    assert hits == [0, 0, 1] or (jax.__version_info__ >= (0, 11) and hits == [0, 1, 1])
 
 
 @pytest.mark.parametrize(

@@ -138,7 +138,8 @@ def test_a_tpu_gets_no_float64_unasked():
 def test_samplers_compute_nothing_in_float64():
     """Newer releases of JAX expand them after our rewrite, with two constants that XLA folds."""
     text = for_a_tpu(lambda x: torch.poisson(x) + torch.binomial(x, x), torch.ones(4, 4))
-    assert operations_on("f64", text) <= {"constant", "convert"}
+    folded = {"constant", "convert"} if jax.__version_info__ >= (0, 11) else set()
+    assert operations_on("f64", text) <= folded
 
 
 def test_float64_that_a_model_asks_for_is_kept():
