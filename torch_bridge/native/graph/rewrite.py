@@ -17,6 +17,7 @@ from torch_bridge.native.graph.heads import Head
 from torch_bridge.native.graph.program import live, traced
 from torch_bridge.native.graph.updates import with_updates
 from torch_bridge.native.graph.views import Views
+from torch_bridge.native.graph.workspace import with_workspace
 from torch_bridge.xla.jaxprs import with_inner
 
 _TO_TRANSPOSE = 2  # Cycles for each element, in XLA.
@@ -124,4 +125,4 @@ def _rewritten(jaxpr: Any, done: dict[Any, Any], replaced: int = 0) -> Any:
 
 def with_kernels(closed: Any, replaced: int) -> Any:
     """A closed jaxpr with the same values, up to rounding."""
-    return _rewritten(closed, {}, replaced)
+    return closed.replace(jaxpr=with_workspace(_rewritten(closed.jaxpr, {}, replaced)))

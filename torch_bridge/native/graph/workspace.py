@@ -1,0 +1,92 @@
+"""Has a large program's temporary arrays put on huge pages.
+
+XLA allocates one block for them on every run. From 32 MiB, glibc maps that anew each time, and its
+small pages fault for up to a fifth of a train step. A kernel asks for huge pages for its results,
+but cannot see the block. So the program starts with a kernel whose result is about as large as the
+block, and is never written or read. XLA lays the later arrays over it.
+"""
+
+import collections
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core
+
+from torch_bridge.mends.flow import is_fusible, variables
+from torch_bridge.native.code import rows
+from torch_bridge.native.code.tail import Expression, Leaf, Step
+from torch_bridge.native.graph.heads import Head, Kernel, kernel_p
+from torch_bridge.native.graph.views import Views
+from torch_bridge.xla.jaxprs import CALLS
+
+SMALLEST = 24 * 2**18  # Floats. An estimate of 24 MiB mostly stands for more than 32.
+_COPIED = 16  # XLA copies what the idle kernel hands on, so that is at most this part of the block.
+_NO_TASKS = Head("rows", rows.Rows(1, 0, 1, 1, 1), (), 1)
+_NO_STEPS = Expression(0, (Step(Leaf.BLOCK),), ())
+
+
+def _stores(equation: Any) -> bool:
+    """Whether its operands and results are in memory."""
+    return equation.primitive.name in CALLS or not is_fusible(equation)
+
+
+def _bases(atoms: Sequence[Any], views: Views) -> list[Any]:
+    return variables([views.base(atom) for atom in atoms])
+
+
+def _temporaries(jaxpr: Any, views: Views) -> set[Any]:
+    """The float32 arrays that XLA can lay over the idle kernel's result."""
+    atoms = [atom for x in filter(_stores, jaxpr.eqns) for atom in (*x.invars, *x.outvars)]
+    found = set(_bases(atoms, views))
+    found -= {*jaxpr.invars, *jaxpr.constvars, *_bases(jaxpr.outvars, views)}
+    # It writes the zeros into which a scatter adds before all else.
+    found -= {x.outvars[0] for x in jaxpr.eqns if x.primitive.name == "scatter-add"}
+    return {var for var in found if var.aval.dtype == np.float32}
+
+
+def _floats_at_peak(jaxpr: Any) -> int:
+    """The most that those hold at once. The estimate errs low, or it would enlarge the block.
+
+    XLA runs each equation as soon as it can. What it fuses, it reads again in each of the users.
+    """
+    views, turns = Views(), collections.Counter[Any]()
+    for equation in jaxpr.eqns:
+        views.add(equation)
+        before = max((turns[var] for var in variables(equation.invars)), default=0)
+        turns.update(dict.fromkeys(equation.outvars, before + _stores(equation)))
+    temporaries, last_read = _temporaries(jaxpr, views), turns.copy()
+    for equation in reversed(jaxpr.eqns):
+        is_fused = not _stores(equation) and temporaries.isdisjoint(equation.outvars)
+        turn = max(((last_read if is_fused else turns)[var] for var in equation.outvars), default=0)
+        for var in _bases(equation.invars, views):
+            last_read[var] = max(last_read[var], turn)
+    changes = np.zeros(len(jaxpr.eqns) + 1, np.int64)
+    for var in temporaries:
+        changes[turns[var]] += var.aval.size
+        changes[last_read[var]] -= var.aval.size
+    return int(changes.cumsum().max())
+
+
+def with_workspace(jaxpr: Any) -> Any:
+    """The idle kernel hands on a small operand of the first real one, and so runs before it."""
+    if (size := _floats_at_peak(jaxpr)) < SMALLEST:
+        return jaxpr
+    at, first = next(pair for pair in enumerate(jaxpr.eqns) if _stores(pair[1]))
+    small = [
+        var
+        for var in variables(first.invars)
+        if var.aval.dtype == np.float32 and 0 < var.aval.size <= size // _COPIED
+    ]
+    if not small:
+        return jaxpr
+    old = min(small, key=lambda var: var.aval.size)
+    new, block = core.Var(old.aval), core.Var(jax.core.ShapedArray((size,), np.float32))
+    kernel = Kernel(_NO_TASKS, _NO_STEPS, _NO_STEPS.plan(1, []), [old.aval.shape, (size,)], {0: 0})
+    idle = first.replace(
+        primitive=kernel_p, params={"kernel": kernel}, invars=[old], outvars=[new, block],
+        effects=core.no_effects,
+    )  # fmt: skip
+    first = first.replace(invars=[new if atom is old else atom for atom in first.invars])
+    return jaxpr.replace(eqns=[*jaxpr.eqns[:at], idle, first, *jaxpr.eqns[at + 1 :]])
