@@ -20,6 +20,7 @@ _TANH = (
     [1.0, 0.46714345, 0.025876993, 0.0003285639, 7.776581e-07],
     9.0,
 )
+SERIES = frozenset({"erf", "exp", "logistic", "tanh"})
 _AS_IN_PYTHON = "add", "sub", "mul", "neg", "lt", "le", "gt", "ge"
 _WHOLE = 1.5 * 2**23  # A sum with this is whole, and has the other term in its low bits.
 _LN2_HIGH = 0.693359375  # With few bits, so that its multiples are exact.

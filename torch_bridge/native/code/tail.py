@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from torch_bridge.native.code import plans
-from torch_bridge.native.code.elementwise import PRIMITIVES, larger
+from torch_bridge.native.code.elementwise import PRIMITIVES, SERIES, larger
 from torch_bridge.native.code.functions import Function, Module
 from torch_bridge.native.code.plans import Axes, Call, locate
 from torch_bridge.native.code.values import (
@@ -100,6 +100,8 @@ class _Row:
         self.same: dict[int, Value] = {}  # The steps that are the same along the row.
         self.stored: dict[int, Memory] = {}  # Those that are in memory, from the first column.
         self.passes = expression.passes
+        # A series is a long chain. Two vectors at once hide each other's latency.
+        self.lanes = f.lanes * (2 if any(step.what in SERIES for step in self.steps) else 1)
 
     def settle(self, turn: int) -> None:
         """Compute what is the same along the row, and is known before this pass."""
@@ -114,7 +116,7 @@ class _Row:
             if at in self.same:
                 return self.same[at]
             if at in self.stored:
-                found = (self.stored[at] + column).load(self.f.lanes, mask)
+                found = (self.stored[at] + column).load(self.lanes, mask)
                 return found if found.kind == FLOAT else found.differs(0)
             what, inputs = self.steps[at]
             return PRIMITIVES[str(what)](*map(value, inputs))
@@ -123,7 +125,7 @@ class _Row:
 
     def run(self, reduced: Sequence[int], stores: Sequence[tuple[int, Store, Memory]]) -> None:
         """One pass, for these reductions and these results."""
-        f, lanes = self.f, self.f.lanes
+        f, lanes = self.f, self.lanes
         ways = [_ALONG_ROWS[str(self.steps[at].what)] for at in reduced]
 
         def empty() -> list[Any]:
@@ -182,7 +184,7 @@ def define(module: Module, name: str, expression: Expression) -> None:
                     row.stored[at] = Memory(block, FLOAT) + index * stride
                 elif what is Leaf.NUMBER:
                     bits = given[at][0].to("trunc", "i32")
-                    row.same[at] = bits.to("bitcast", FLOAT).splat(f.lanes)
+                    row.same[at] = bits.to("bitcast", FLOAT).splat(row.lanes)
             for at, memory in zip(operands, buffers):
                 (offset, axes), what = given[at], steps[at].what
                 memory = memory.of(BYTE if what in (Leaf.BITS, Leaf.BIT) else FLOAT)
@@ -191,7 +193,7 @@ def define(module: Module, name: str, expression: Expression) -> None:
                     row.stored[at] = memory + first
                 else:
                     one = memory[0] if what is Leaf.FLOAT else memory[0].differs(0)
-                    row.same[at] = one.splat(f.lanes)
+                    row.same[at] = one.splat(row.lanes)
             for turn in range(max(row.passes) + 1):
                 row.settle(turn)
                 reduced = [

@@ -9,7 +9,7 @@ import numpy as np
 from jax.extend import core
 
 from torch_bridge.native.code import plans, rows
-from torch_bridge.native.code.elementwise import PRIMITIVES
+from torch_bridge.native.code.elementwise import PRIMITIVES, SERIES
 from torch_bridge.native.code.tail import REDUCTIONS, Expression, Leaf, Step, Store
 from torch_bridge.native.graph.heads import Head, Kernel, count, evenly, kernel_p, sharing
 from torch_bridge.native.graph.program import traced
@@ -19,7 +19,7 @@ _MOST_STEPS, _MOST_OPERANDS = 96, plans.MOST_BUFFERS // 2 - 3
 SMALLEST = 2**7  # Elements, for elementwise work alone.
 _SHORTEST_ROW, _LONGEST_ROW = 16, 2**16
 _POWERS = {2: "square", 3: "cube"}
-_LONG, _SERIES = ("erf", "exp", "logistic", "tanh"), 12  # Each counts as so many steps.
+_STEPS_IN_SERIES = 12
 _ON_BITS = ("and", "or", "not", "from_bits")
 
 
@@ -163,7 +163,7 @@ class Tail:
 
     def _rows_head(self) -> Head:
         space = self.space
-        steps = sum(_SERIES if step.what in _LONG else 1 for step in self._steps)
+        steps = sum(_STEPS_IN_SERIES if step.what in SERIES else 1 for step in self._steps)
         threads, tasks = sharing(math.prod(space) * (steps / 12 + 0.3))
         if any(form is Store.SUMS for _, form in self.values.values()):  # Each stores a row more.
             tasks = min(tasks, max(2 * threads, space.rows // 64))
