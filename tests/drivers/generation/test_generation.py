@@ -182,6 +182,15 @@ def test_sliding_windows():
 
 
 @pytest.mark.slow
+def test_a_window_that_only_the_cache_applies():
+    model = causal("llama", sliding_window=8)
+    agree(JittableModule(model, strict=True), model, **prompts(3), max_new_tokens=5)
+    options = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
+    with pytest.warns(BridgeWarning, match="cache of fixed size"):
+        agree(JittableModule(model), model, **prompts(9), **options)
+
+
+@pytest.mark.slow
 def test_t5():
     model = t5()
     fast = JittableModule(model, strict=True)

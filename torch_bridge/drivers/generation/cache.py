@@ -27,6 +27,7 @@ _KINDS = {
     caches.StaticSlidingWindowLayer: "sliding",
     caches.DummyLayer: "none",
 }
+_WINDOW_MASKS = "create_sliding_window_causal_mask", "create_chunked_causal_mask"
 # Attention reads the whole cache, so a far-off max_length gets its room in stages.
 _LEAST_GROWTH = 512
 
@@ -45,6 +46,19 @@ def holds_only_attention(cache: Any) -> bool:
         for half in _halves(cache)
         if half is not None
     )
+
+
+def masks_its_window(model: Any, cache: Any, length: int) -> bool:
+    """Whether the model's masks hide all that its cache drops, within so many tokens.
+
+    A config's `sliding_window` makes the cache slide, even in a model that knows of no window.
+    """
+    layers = _halves(cache)[0].layers
+    windows = [x.get_max_length() for x in layers if _KINDS[type(x)] == "sliding"]
+    if length <= min(windows, default=length):
+        return True
+    kinds = {kind for module in model.modules() for kind in type(module).__mro__}
+    return any(hasattr(inspect.getmodule(kind), name) for kind in kinds for name in _WINDOW_MASKS)
 
 
 class FixedCache(caches.Cache):

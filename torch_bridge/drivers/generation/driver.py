@@ -10,7 +10,7 @@ from transformers import cache_utils as caches
 from transformers.generation import GenerationMixin
 
 from torch_bridge.drivers.generation.batching.manager import Batching
-from torch_bridge.drivers.generation.cache import FixedCache, holds_only_attention
+from torch_bridge.drivers.generation.cache import FixedCache, holds_only_attention, masks_its_window
 from torch_bridge.drivers.generation.decode import Request, decode, fits_device
 from torch_bridge.drivers.generation.loop import Unfit
 from torch_bridge.drivers.generation.shapes import Shapes, has_fixed_cache_support
@@ -138,6 +138,7 @@ class Driver(Batching, StandIn):
             contents is not None
             and has_fixed_cache_support(self)
             and holds_only_attention(contents)
+            and (forgets or masks_its_window(self._original, contents, expected))
         ):
             cache, on_host = None, lambda cache: loop(**kwargs | {"cache": cache})
             for way in filter(None, [on_device] if lowers else [on_device, on_host]):
