@@ -34,8 +34,8 @@ class Grid(NamedTuple):
     by_columns: bool  # Whether neighbouring tasks have the same columns, and not the same rows.
 
 
-class Factor(NamedTuple):
-    """Where an operand's lines start: its rows if it is the tall one, and else its columns."""
+class Operand(NamedTuple):
+    """Where a factor's lines start: its rows if it is the tall one, and else its columns."""
 
     offset: int
     batches: Axes
@@ -75,7 +75,7 @@ def part_of(task: Value, grid: Any) -> Part:
 
 
 def start_of(f: Function, buffer: Memory, factor: Any, part: Part) -> Memory:
-    """The task's batch of a `Factor`."""
+    """The task's batch of an `Operand`."""
     return buffer + (factor.offset + locate(f, part.batch, factor.batches))
 
 

@@ -37,8 +37,8 @@ class Dots(NamedTuple):
     threads: int
     grid: blocks.Grid
     result: blocks.Delivery
-    tall: blocks.Factor
-    flat: blocks.Factor
+    tall: blocks.Operand
+    flat: blocks.Operand
     terms: int
 
 

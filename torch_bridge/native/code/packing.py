@@ -15,13 +15,13 @@ class Packing(NamedTuple):
     """The plan. Here a task's rows are terms, in the order in which the factor has them."""
 
     grid: blocks.Grid
-    factor: blocks.Factor
+    factor: blocks.Operand
     sources: Axes  # Where the terms are in the factor,
     first_place: int
     places: Axes  # and where in a panel.
 
 
-NOTHING = Packing(blocks.Grid(0, 0, 0, 0, 0, False), blocks.Factor(0, [], []), [], 0, [])
+NOTHING = Packing(blocks.Grid(0, 0, 0, 0, 0, False), blocks.Operand(0, [], []), [], 0, [])
 
 
 def are_neighbours(offsets: Sequence[Value]) -> Value:

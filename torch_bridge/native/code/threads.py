@@ -140,10 +140,12 @@ def define_head(
 
     If it `alternates`, threads go through their shares backwards in every other call.
     """
-    module.lines.append(f"@{name}_calls = global i64 0")
     with module.function(name, POINTER) as f:
-        call, calls = f.arguments[0], Memory(Value(f.emit, POINTER, f"@{name}_calls"), INT)
-        plan, backwards = Call.at(call).head(kind), calls.atomic("add", 1) & 1 if alternates else 0
+        call, backwards = f.arguments[0], f.number(0)
+        plan = Call.at(call).head(kind)
+        if alternates:
+            module.lines.append(f"@{name}_calls = global i64 0")
+            backwards = Memory(Value(f.emit, POINTER, f"@{name}_calls"), INT).atomic("add", 1) & 1
         for task, field in counts.items():
             tasks = operator.attrgetter(field)(plan)
             f.call("share", f.address_of(task), call, tasks, plan.threads, backwards)

@@ -32,7 +32,7 @@ class Tiles(NamedTuple):
     threads: int
     grid: blocks.Grid
     result: blocks.Delivery
-    tall: blocks.Factor
+    tall: blocks.Operand
     tall_step: int  # From one term of a sum to the next, within a piece.
     gathers: bool  # Whether a task first copies its rows, with their terms side by side.
     flat_buffer: int  # The flat factor itself, or the scratch with its panels.

@@ -89,7 +89,7 @@ def _blocks(sides: _Sides, cycles: float, units: tuple[int, int], widest: int) -
         "threads": threads,
         "grid": grid((batches, rows, columns), height, across, by_columns),
         "result": blocks.Delivery(sides.is_turned, _axes(sides.batches, 3), _axes(lines, 3)),
-        "tall": blocks.Factor(sides.offsets[0], _axes(sides.batches, 1), _axes(sides.rows, 1)),
+        "tall": blocks.Operand(sides.offsets[0], _axes(sides.batches, 1), _axes(sides.rows, 1)),
     }
 
 
@@ -108,7 +108,7 @@ def _by_dots(sides: _Sides) -> Head | None:
     each = count(terms, lanes) * 0.6 + 3 + (not sides.is_turned) / 2
     cycles = batches * count(rows, height) * height * max(columns, 2) * each
     cycles = max(cycles, batches * rows * terms * 0.3)  # The least that it takes to read them.
-    flat = blocks.Factor(sides.offsets[1], _axes(sides.batches, 2), _axes(sides.columns, 2))
+    flat = blocks.Operand(sides.offsets[1], _axes(sides.batches, 2), _axes(sides.columns, 2))
     plan = dots.Dots(**_blocks(sides, cycles, (8 * height, 1), 32), flat=flat, terms=terms)
     return _head(sides, plan, cycles)
 
@@ -166,7 +166,7 @@ def _packed(sides: _Sides, width: int) -> tuple[dict[str, Any], Axis, float, int
     most = 32 if by_lines else blocks.MOST_OFFSETS
     height = evenly(_size(terms), min(most, count(_size(terms), down)), 16)
     tasks = grid((_size(batches), _size(terms), columns), height, across)
-    factor = blocks.Factor(offset, _axes(batches, 2), walk)
+    factor = blocks.Operand(offset, _axes(batches, 2), walk)
     fields = {
         "flat_offset": 0,
         "flat_batches": _axes(strides, 1),
