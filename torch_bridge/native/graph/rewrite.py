@@ -125,4 +125,4 @@ def _rewritten(jaxpr: Any, done: dict[Any, Any], replaced: int = 0) -> Any:
 
 def with_kernels(closed: Any, replaced: int) -> Any:
     """A closed jaxpr with the same values, up to rounding."""
-    return closed.replace(jaxpr=with_workspace(_rewritten(closed.jaxpr, {}, replaced)))
+    return closed.replace(jaxpr=with_workspace(_rewritten(closed.jaxpr, {}, replaced), replaced))

@@ -23,6 +23,7 @@ from torch_bridge.xla.jaxprs import CALLS
 
 SMALLEST = 24 * 2**18  # Floats. An estimate of 24 MiB mostly stands for more than 32.
 _COPIED = 16  # XLA copies what the idle kernel hands on, so that is at most this part of the block.
+_MOST_FILLS = 8
 _NO_TASKS = Head("rows", rows.Rows(1, 0, 1, 1, 1), (), 1)
 _NO_STEPS = Expression(0, (Step(Leaf.BLOCK),), ())
 
@@ -36,13 +37,30 @@ def _bases(atoms: Sequence[Any], views: Views) -> list[Any]:
     return variables([views.base(atom) for atom in atoms])
 
 
+def _fills(equations: Sequence[Any]) -> list[Any]:
+    """Those that make the zeros into which a scatter adds, as for an embedding's gradient.
+
+    XLA writes them before all else, unless it can scatter into another term of a sum instead.
+    """
+    sums = (x for x in equations if x.primitive.name in ("add", "add_any"))
+    terms = {var for equation in sums for var in variables(equation.invars)}
+    scatters = (x for x in equations if x.primitive.name == "scatter-add")
+    zeros = set(variables([x.invars[0] for x in scatters if x.outvars[0] not in terms]))
+    fills = (x for x in equations if x.primitive.name == "broadcast_in_dim")
+    return [
+        x
+        for x in fills
+        if x.outvars[0] in zeros
+        and not variables(x.invars)
+        and x.invars[0].aval.dtype == np.float32
+    ]
+
+
 def _temporaries(jaxpr: Any, views: Views) -> set[Any]:
     """The float32 arrays that XLA can lay over the idle kernel's result."""
     atoms = [atom for x in filter(_stores, jaxpr.eqns) for atom in (*x.invars, *x.outvars)]
-    found = set(_bases(atoms, views))
+    found = {*_bases(atoms, views), *(x.outvars[0] for x in _fills(jaxpr.eqns))}
     found -= {*jaxpr.invars, *jaxpr.constvars, *_bases(jaxpr.outvars, views)}
-    # It writes the zeros into which a scatter adds before all else.
-    found -= {x.outvars[0] for x in jaxpr.eqns if x.primitive.name == "scatter-add"}
     return {var for var in found if var.aval.dtype == np.float32}
 
 
@@ -53,7 +71,8 @@ def _floats_at_peak(jaxpr: Any) -> int:
     """
     views, turns = Views(), collections.Counter[Any]()
     for equation in jaxpr.eqns:
-        views.add(equation)
+        if variables(equation.invars):  # A fill is no view of its number.
+            views.add(equation)
         before = max((turns[var] for var in variables(equation.invars)), default=0)
         turns.update(dict.fromkeys(equation.outvars, before + _stores(equation)))
     temporaries, last_read = _temporaries(jaxpr, views), turns.copy()
@@ -69,11 +88,12 @@ def _floats_at_peak(jaxpr: Any) -> int:
     return int(changes.cumsum().max())
 
 
-def with_workspace(jaxpr: Any) -> Any:
-    """The idle kernel hands on a small operand of the first real one, and so runs before it."""
-    if (size := _floats_at_peak(jaxpr)) < SMALLEST:
+def with_workspace(jaxpr: Any, replaced: int) -> Any:
+    """The idle kernel hands on a small operand of each equation that has to come after it."""
+    # XLA also keeps temporary arrays in the results that take no input's buffer.
+    size = _floats_at_peak(jaxpr) - sum(atom.aval.size for atom in jaxpr.outvars[replaced:])
+    if size < SMALLEST or (first := next(filter(_stores, jaxpr.eqns), None)) is None:
         return jaxpr
-    at, first = next(pair for pair in enumerate(jaxpr.eqns) if _stores(pair[1]))
     small = [
         var
         for var in variables(first.invars)
@@ -81,12 +101,19 @@ def with_workspace(jaxpr: Any) -> Any:
     ]
     if not small:
         return jaxpr
-    old = min(small, key=lambda var: var.aval.size)
-    new, block = core.Var(old.aval), core.Var(jax.core.ShapedArray((size,), np.float32))
-    kernel = Kernel(_NO_TASKS, _NO_STEPS, _NO_STEPS.plan(1, []), [old.aval.shape, (size,)], {0: 0})
+    start = [*map(id, jaxpr.eqns)].index(id(first))
+    fills = sorted(_fills(jaxpr.eqns[start:]), key=lambda x: -x.outvars[0].aval.size)
+    old = {id(first): min(small, key=lambda var: var.aval.size)}
+    old |= {id(fill): fill.invars[0] for fill in fills[:_MOST_FILLS]}
+    new = {number: core.Var(atom.aval) for number, atom in old.items()}
+    results: Any = [*new.values(), core.Var(jax.core.ShapedArray((size,), np.float32))]
+    shapes, in_place = [var.aval.shape for var in results], {at: at for at in range(len(old))}
     idle = first.replace(
-        primitive=kernel_p, params={"kernel": kernel}, invars=[old], outvars=[new, block],
-        effects=core.no_effects,
+        primitive=kernel_p, invars=list(old.values()), outvars=results, effects=core.no_effects,
+        params={"kernel": Kernel(_NO_TASKS, _NO_STEPS, _NO_STEPS.plan(1, []), shapes, in_place)},
     )  # fmt: skip
-    first = first.replace(invars=[new if atom is old else atom for atom in first.invars])
-    return jaxpr.replace(eqns=[*jaxpr.eqns[:at], idle, first, *jaxpr.eqns[at + 1 :]])
+    later = [
+        x.replace(invars=[new[id(x)] if atom is old.get(id(x)) else atom for atom in x.invars])
+        for x in jaxpr.eqns[start:]
+    ]
+    return jaxpr.replace(eqns=[*jaxpr.eqns[:start], idle, *later])
