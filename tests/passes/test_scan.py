@@ -121,6 +121,15 @@ def test_on_one_cpu_large_layers_need_rows_enough(count):
     assert bool(rounds(seen["scan"])) == (count == 512)
 
 
+def test_so_do_layers_that_skip_their_padding():
+    with torch.device("meta"):
+        layers = (nn.Sequential(nn.Linear(1200, 1200), nn.LayerNorm(1200)) for _ in range(20))
+        fast = JittableModule(nn.Sequential(*layers), buckets={"input": {0: "n"}, "n": [128]})
+    with graphs() as seen:
+        fast.train_step(squares, optax.sgd(0.1)).lower(torch.empty(100, 1200))
+    assert "live_rows" in str(seen["scan"]) and not rounds(seen["scan"])
+
+
 def test_layers_that_take_turns_make_one_longer_round():
     model = nn.Sequential(nn.Linear(4, 4), *(Block(0.5 if n % 2 else 0.1) for n in range(8)))
     with graphs() as seen:

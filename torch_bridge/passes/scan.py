@@ -18,7 +18,7 @@ from torch_bridge.passes.residuals import hand_over_kernel_results, remake_cheap
 from torch_bridge.passes.splits import name_of
 from torch_bridge.targets import Target
 
-_PRODUCTS = ("addmm", "convolution", "linear", "mm")
+_PRODUCTS = ("addmm", "convolution", "linear", "linear_of_live_rows", "mm")
 _CACHED = 2**22  # Bytes of weights, which are copied in next to no time.
 Column = tuple[fx.Node, ...]  # One node for each round.
 Stored = dict[fx.Node, tuple[fx.Node, int]]  # The stack and the row that have a node's value.
