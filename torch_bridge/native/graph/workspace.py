@@ -22,6 +22,7 @@ from torch_bridge.native.graph.views import Views
 from torch_bridge.xla.jaxprs import CALLS
 
 SMALLEST = 24 * 2**18  # Floats. An estimate of 24 MiB mostly stands for more than 32.
+_LARGEST = 2**28  # So that a wrong estimate cannot make the block too large to allocate.
 _COPIED = 16  # XLA copies what the idle kernel hands on, so that is at most this part of the block.
 _MOST_FILLS = 8
 _NO_TASKS = Head("rows", rows.Rows(1, 0, 1, 1, 1), (), 1)
@@ -31,6 +32,11 @@ _NO_STEPS = Expression(0, (Step(Leaf.BLOCK),), ())
 def _stores(equation: Any) -> bool:
     """Whether its operands and results are in memory."""
     return equation.primitive.name in CALLS or not is_fusible(equation)
+
+
+def _is_floats(atom: Any) -> bool:
+    """Whether it is an array of float32, and not a token or a reference."""
+    return isinstance(atom.aval, jax.core.ShapedArray) and atom.aval.dtype == np.float32
 
 
 def _bases(atoms: Sequence[Any], views: Views) -> list[Any]:
@@ -50,9 +56,7 @@ def _fills(equations: Sequence[Any]) -> list[Any]:
     return [
         x
         for x in fills
-        if x.outvars[0] in zeros
-        and not variables(x.invars)
-        and x.invars[0].aval.dtype == np.float32
+        if x.outvars[0] in zeros and not variables(x.invars) and _is_floats(x.invars[0])
     ]
 
 
@@ -61,7 +65,9 @@ def _temporaries(jaxpr: Any, views: Views) -> set[Any]:
     atoms = [atom for x in filter(_stores, jaxpr.eqns) for atom in (*x.invars, *x.outvars)]
     found = {*_bases(atoms, views), *(x.outvars[0] for x in _fills(jaxpr.eqns))}
     found -= {*jaxpr.invars, *jaxpr.constvars, *_bases(jaxpr.outvars, views)}
-    return {var for var in found if var.aval.dtype == np.float32}
+    # It fills a scan's stacks before all else.
+    found -= {var for x in jaxpr.eqns if x.primitive.name == "scan" for var in x.outvars}
+    return set(filter(_is_floats, found))
 
 
 def _floats_at_peak(jaxpr: Any) -> int:
@@ -92,13 +98,11 @@ def with_workspace(jaxpr: Any, replaced: int) -> Any:
     """The idle kernel hands on a small operand of each equation that has to come after it."""
     # XLA also keeps temporary arrays in the results that take no input's buffer.
     size = _floats_at_peak(jaxpr) - sum(atom.aval.size for atom in jaxpr.outvars[replaced:])
+    size = min(size, _LARGEST)
     if size < SMALLEST or (first := next(filter(_stores, jaxpr.eqns), None)) is None:
         return jaxpr
-    small = [
-        var
-        for var in variables(first.invars)
-        if var.aval.dtype == np.float32 and 0 < var.aval.size <= size // _COPIED
-    ]
+    floats = filter(_is_floats, variables(first.invars))
+    small = [var for var in floats if 0 < var.aval.size <= size // _COPIED]
     if not small:
         return jaxpr
     start = [*map(id, jaxpr.eqns)].index(id(first))
